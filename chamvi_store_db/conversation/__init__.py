@@ -1,0 +1,1 @@
+"""Conversations: their records, and the rules that both backends share."""

@@ -1,0 +1,140 @@
+"""The limits on input, and the checks that enforce them. A message never repeats the value."""
+
+import re
+from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
+from typing import Any, Final, TypeGuard, TypeVar
+
+from chamvi_store_db.errors import invalid
+
+T = TypeVar("T")
+
+# Lengths, in characters.
+AGENT: Final = 64
+FINISH_REASON: Final = 64
+ID: Final = 128
+NAME: Final = 255
+WORKER: Final = 200
+KEY: Final = 512
+SCOPE: Final = 1024
+FREE_TEXT: Final = 64 * 2**20
+
+INT32: Final = 2**31 - 1
+INT64: Final = 2**63 - 1
+LONGEST: Final = timedelta(days=36_525)
+VALUE_BYTES: Final = 64 * 2**20
+VALUE_DEPTH: Final = 200
+INTEGER_DIGITS: Final = 4300
+ARTIFACT_BYTES: Final = 256 * 2**20
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def storable(value: object, most: int = FREE_TEXT) -> TypeGuard[str]:
+    """Whether a text column of that length holds `value` unchanged."""
+    return (
+        isinstance(value, str)
+        and len(value) <= most
+        and "\0" not in value
+        and (value.isascii() or not _SURROGATE.search(value))
+    )
+
+
+def string(value: object, field: str) -> str:
+    """Any text, as an exact `str`: the driver would write a `str` enum by its name."""
+    return value if type(value) is str else str.__str__(instance(value, str, field))
+
+
+def text(value: object, field: str, most: int = FREE_TEXT) -> str:
+    value = string(value, field)
+    if storable(value, most):
+        return value
+    if len(value) > most:
+        raise invalid(field, f"is longer than {most:,} characters")
+    raise invalid(field, "must hold no NUL and no lone surrogate")
+
+
+def optional_text(value: object, field: str, most: int = FREE_TEXT) -> str | None:
+    return None if value is None else text(value, field, most)
+
+
+def lookup(value: object, field: str, most: int) -> str | None:
+    """An identifier to search by. One that could not have been stored is `None`, which equals no row."""
+    value = string(value, field)
+    return value if storable(value, most) else None
+
+
+def lookups(values: object, field: str, most: int) -> list[str]:
+    """The distinct identifiers of a collection that could have been stored."""
+    found = (lookup(value, f"each of {field}", most) for value in several(values, field))
+    return [value for value in dict.fromkeys(found) if value is not None]
+
+
+def several(values: object, field: str) -> Iterable[Any]:
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        raise invalid(field, f"must be a collection, not {type(values).__name__}")
+    return values
+
+
+def instance(value: object, kind: type[T], field: str) -> T:
+    if not isinstance(value, kind):
+        raise invalid(field, f"must be of type {kind.__name__}, not {type(value).__name__}")
+    return value
+
+
+def choice(value: object, field: str, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise invalid(field, f"must be one of {', '.join(choices)}")
+    return str.__str__(value)
+
+
+def integer(value: object, field: str, most: int = INT32, *, least: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+        raise invalid(field, f"must be an integer from {least} to {most:,}")
+    return int(value)
+
+
+def page_size(limit: object) -> int:
+    """A `limit` argument, where `None` means every row."""
+    return INT64 if limit is None else integer(limit, "limit", INT64)
+
+
+def moment(value: object, field: str) -> datetime:
+    """An aware datetime, in UTC."""
+    if type(value) is datetime and value.tzinfo is UTC:
+        return value
+    value = instance(value, datetime, field)
+    if value.utcoffset() is None:
+        raise invalid(field, "must be timezone-aware, such as datetime.now(UTC)")
+    try:
+        value = value.astimezone(UTC)
+    except OverflowError:
+        raise invalid(field, "must be within the years 1 to 9999 in UTC") from None
+    return datetime.combine(value.date(), value.time(), UTC)  # sheds a subclass
+
+
+def optional_moment(value: object, field: str) -> datetime | None:
+    return None if value is None else moment(value, field)
+
+
+def duration(value: object, field: str, *, zero: bool = False) -> timedelta:
+    if not isinstance(value, timedelta):
+        raise invalid(field, f"must be a timedelta, such as timedelta(seconds=30), not {type(value).__name__}")
+    if value.days < 0 or value > LONGEST or not (value or zero):
+        raise invalid(field, f"must be {'zero or more' if zero else 'above zero'} and at most 100 years")
+    return value
+
+
+def deadline(now: datetime, span: object, field: str, *, zero: bool = False) -> datetime:
+    try:
+        return now + duration(span, field, zero=zero)
+    except OverflowError:
+        raise invalid(field, "must end within the year 9999") from None
+
+
+def schema_name(value: object) -> str | None:
+    """The `schema=` argument. PostgreSQL would silently cut a longer name, so two could meet."""
+    name = optional_text(value, "schema")
+    if name is not None and not 0 < len(name.encode()) <= 63:
+        raise invalid("schema", "must be 1 to 63 bytes long")
+    return name
