@@ -3,6 +3,8 @@
 from datetime import UTC, datetime
 from typing import Protocol
 
+from chamvi_store_db.errors import invalid
+
 
 class Clock(Protocol):
     def now(self) -> datetime:
@@ -15,3 +17,9 @@ class SystemClock:
 
 
 system_clock: Clock = SystemClock()
+
+
+def check_clock(clock: Clock) -> Clock:
+    if not callable(getattr(clock, "now", None)):
+        raise invalid("clock", "must have a now() method that returns an aware datetime")
+    return clock

@@ -1,7 +1,7 @@
 """The limits on input, and the checks that enforce them. A message never repeats the value."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any, Final, TypeGuard, TypeVar
 
@@ -26,6 +26,7 @@ VALUE_BYTES: Final = 64 * 2**20
 VALUE_DEPTH: Final = 200
 INTEGER_DIGITS: Final = 4300
 ARTIFACT_BYTES: Final = 256 * 2**20
+CALL_BYTES: Final = 256 * 2**20
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -76,6 +77,12 @@ def several(values: object, field: str) -> Iterable[Any]:
     return values
 
 
+def mapping(value: object, field: str) -> Mapping[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise invalid(field, f"must be a mapping, not {type(value).__name__}")
+    return value
+
+
 def instance(value: object, kind: type[T], field: str) -> T:
     if not isinstance(value, kind):
         raise invalid(field, f"must be of type {kind.__name__}, not {type(value).__name__}")
@@ -119,7 +126,9 @@ def optional_moment(value: object, field: str) -> datetime | None:
 
 def duration(value: object, field: str, *, zero: bool = False) -> timedelta:
     if not isinstance(value, timedelta):
-        raise invalid(field, f"must be a timedelta, such as timedelta(seconds=30), not {type(value).__name__}")
+        raise invalid(
+            field, f"must be a timedelta, such as timedelta(seconds=30), not {type(value).__name__}"
+        )
     if value.days < 0 or value > LONGEST or not (value or zero):
         raise invalid(field, f"must be {'zero or more' if zero else 'above zero'} and at most 100 years")
     return value
@@ -130,6 +139,16 @@ def deadline(now: datetime, span: object, field: str, *, zero: bool = False) -> 
         return now + duration(span, field, zero=zero)
     except OverflowError:
         raise invalid(field, "must end within the year 9999") from None
+
+
+def call_size(texts: Iterable[str | None], field: str, size: int) -> int:
+    """Adds to the size of a call that stores many values, which must fit in one message to the server."""
+    for value in texts:
+        if value:
+            size += len(value) if value.isascii() else len(value.encode())
+    if size > CALL_BYTES:
+        raise invalid(field, f"must take at most {CALL_BYTES // 2**20} MiB as JSON in one call")
+    return size
 
 
 def schema_name(value: object) -> str | None:

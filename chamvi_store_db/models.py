@@ -116,7 +116,12 @@ class RunModel(Base):
         Index("ix_chamvi_runs_by_status", "status", "created_at", "id"),
         Index("ix_chamvi_runs_by_agent", "agent", "status", "created_at", "id"),
         _partial(
-            "runs_by_key", "concurrency_key", "status", "created_at", "id", where="concurrency_key IS NOT NULL"
+            "runs_by_key",
+            "concurrency_key",
+            "status",
+            "created_at",
+            "id",
+            where="concurrency_key IS NOT NULL",
         ),
         _partial("runs_ready", "created_at", "id", where=READY),
         _partial("runs_ready_by_agent", "agent", "created_at", "id", where=READY),
@@ -134,7 +139,9 @@ class RunModel(Base):
         ),
         _partial("runs_backlog", "agent", "concurrency_key", where="in_backlog"),
         _partial("runs_key_holder", "agent", "concurrency_key", where="holds_key", unique=True),
-        _partial("runs_finished", "finished_at", "id", where="status IN ('completed', 'failed', 'cancelled')"),
+        _partial(
+            "runs_finished", "finished_at", "id", where="status IN ('completed', 'failed', 'cancelled')"
+        ),
         _where_set("runs", "conversation_scope_id"),
     )
 

@@ -147,7 +147,7 @@ class Run:
     agent: str
     status: RunStatus | str
     trigger: Trigger
-    usage: Usage = Usage()  # noqa: RUF009 (frozen)
+    usage: Usage = Usage()
     created_at: datetime
     updated_at: datetime
     concurrency_key: str | None = None

@@ -1,0 +1,41 @@
+"""What every repository of the database store has."""
+
+from collections.abc import Callable
+from typing import Self, TypeVar
+
+from sqlalchemy import Select, select
+
+from chamvi_store_db.database.executor import Database
+from chamvi_store_db.database.sql import CHATS, Sql, param
+from chamvi_store_db.roles.base import Role
+
+T = TypeVar("T")
+
+
+class DatabaseRole(Role):
+    def __init__(self, database: Database) -> None:
+        self._db = database
+        self._clock = database.clock
+        self._hints = database.hints
+
+    def _atomically(self, work: Callable[[Self], T]) -> T:
+        return self._db.transact(lambda database: work(type(self)(database)))
+
+
+def known_scope() -> Select[tuple[str]]:
+    """The conversation that a run or a checkpoint is being bound to, unless it is erased."""
+    return select(CHATS.c.id).where(
+        CHATS.c.id == param(CHATS.c.id, "conversation_scope_id"), CHATS.c.agent != ""
+    )
+
+
+def scope_gate(bound: bool) -> list[Sql]:
+    """The condition for a write that binds to a conversation.
+
+    It stands in for the foreign key, whose violation would abort a caller's transaction. Its lock waits
+    for an erasure, and is taken before the run's, as erasure takes them.
+    """
+    if not bound:
+        return []
+    scope = known_scope().with_for_update(read=True, key_share=True).cte("scope")
+    return [select(scope.c.id).exists()]

@@ -1,0 +1,126 @@
+"""The statement of `claim_next`.
+
+Due runs come from three places, each read in order through an index that holds little else: runs with no
+time set, runs whose time has come, and the first in line of each key that has a backlog.
+"""
+
+from typing import Any
+
+from sqlalchemy import (
+    FromClause,
+    Select,
+    Text,
+    and_,
+    case,
+    cast,
+    func,
+    or_,
+    select,
+    true,
+    tuple_,
+    union_all,
+    update,
+)
+
+from chamvi_store_db.database import lines
+from chamvi_store_db.database.changes import RUN_COLUMNS
+from chamvi_store_db.database.sql import (
+    NOW,
+    RUNS,
+    Sql,
+    among,
+    array_of,
+    array_param,
+    param,
+    unindexed,
+    variants,
+)
+from chamvi_store_db.records import UNFINISHED
+from chamvi_store_db.roles.queue import STARTED
+
+
+def _unclaimed(run: FromClause) -> Sql:
+    return or_(run.c.claim_expires_at.is_(None), run.c.claim_expires_at <= NOW)
+
+
+def _ready(run: FromClause) -> Sql:
+    return and_(run.c.status.in_(("queued", "running", "interrupted")), run.c.available_at.is_(None))
+
+
+def _timed(run: FromClause) -> Sql:
+    return and_(run.c.status.in_(UNFINISHED), run.c.available_at <= NOW)
+
+
+def _is_due(run: FromClause) -> Sql:
+    return and_(_unclaimed(run), or_(_ready(run), _timed(run)))
+
+
+def _may_take_key(run: FromClause) -> Sql:
+    agent, key = run.c.agent, run.c.concurrency_key
+    return case(
+        (or_(key.is_(None), run.c.holds_key), true()),
+        (run.c.status == "queued", run.c.id == lines.first_in_line(agent, key)),
+        else_=run.c.id == lines.next_active(agent, key, _is_due),
+    )
+
+
+def _first(run: FromClause, due: Sql, limit: int, *where: Sql) -> Select[Any]:
+    """The lock tests `where` again on a run that changed since the snapshot, and passes over a locked one."""
+    query = select(run.c.id, due.label("due")).where(*where).order_by(due, run.c.id).limit(limit)
+    return query.with_for_update(key_share=True, skip_locked=True, of=run)
+
+
+def _by_age(timed: bool, limit: int, agents: Sql | None) -> Select[Any]:
+    run = RUNS.alias("run")
+    lane, due = (_timed(run), run.c.available_at) if timed else (_ready(run), run.c.created_at)
+    query = _first(run, due, limit, lane, ~run.c.in_backlog, _unclaimed(run), _may_take_key(run))
+    if agents is None:
+        return select(query.subquery())
+    agent = func.unnest(agents).table_valued("name").render_derived("agent")
+    each = query.where(run.c.agent == agent.c.name).lateral()
+    return select(each).join_from(agent, each, true())
+
+
+def _from_backlog(limit: int, agents: Sql | None) -> Select[Any]:
+    """Skips from key to key, so a long line costs what a short one does."""
+    run = RUNS.alias("run")
+    pair = run.c.agent, run.c.concurrency_key
+    first_key = select(*pair).where(run.c.in_backlog).order_by(*pair).limit(1)
+    keys = select(first_key.subquery()).cte("keys", recursive=True)
+    following = first_key.where(tuple_(*pair) > tuple_(*keys.c)).lateral("following")
+    keys = keys.union_all(select(following).join_from(keys, following, true()))
+    heads = select(lines.first_in_line(keys.c.agent, keys.c.concurrency_key)).select_from(keys)
+    if agents is not None:
+        heads = heads.where(among(keys.c.agent, agents))
+    due = func.coalesce(run.c.available_at, run.c.created_at)
+    where = among(run.c.id, array_of(heads)), unindexed(and_(run.c.in_backlog, _is_due(run)))
+    return select(_first(run, due, limit, *where).subquery())
+
+
+@variants()
+def claim_next(limit: int, by_agent: bool) -> Any:
+    """`limit` is a constant, or the server would plan each call anew."""
+    agents = array_param(RUNS.c.agent, "agents") if by_agent else None
+    found = union_all(
+        _by_age(False, limit, agents), _by_age(True, limit, agents), _from_backlog(limit, agents)
+    )
+    due = found.subquery("due")
+    order = due.c.due, due.c.id
+    picked = select(due.c.id, func.row_number().over(order_by=order).label("n")).order_by(*order).limit(limit)
+    taken = picked.cte("taken").prefix_with("MATERIALIZED")
+    # Two workers whose snapshots differ can each see a run of one key as first in line. The unique index on
+    # `holds_key` then refuses the second.
+    return (
+        update(RUNS)
+        .where(RUNS.c.id == taken.c.id, among(RUNS.c.id, array_of(select(taken.c.id).correlate(None))))
+        .values(
+            **STARTED,
+            claim_owner=param(RUNS.c.claim_owner).concat(cast(taken.c.n, Text)),
+            claim_expires_at=param(RUNS.c.claim_expires_at),
+            started_at=func.coalesce(RUNS.c.started_at, NOW),
+            updated_at=NOW,
+            attempts=func.least(RUNS.c.attempts, 2**31 - 2) + 1,
+            holds_key=RUNS.c.concurrency_key.is_not(None),
+        )
+        .returning(taken.c.n, *RUN_COLUMNS)
+    )

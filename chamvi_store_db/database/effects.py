@@ -1,0 +1,24 @@
+"""`effects` on PostgreSQL."""
+
+from sqlalchemy import select
+
+from chamvi_store_db.database.base import DatabaseRole
+from chamvi_store_db.database.sql import EFFECTS, insert_new, matches, read, readable, upsert, write
+from chamvi_store_db.roles.effects import Effects
+from chamvi_store_db.rows import Row
+
+_SAVE = write(lambda: upsert(EFFECTS))
+_INSERT = write(lambda: insert_new(EFFECTS))
+_GET = read(lambda: select(readable(EFFECTS.c.result)).where(*matches(EFFECTS, "key")))
+
+
+class DatabaseEffectRepository(DatabaseRole, Effects):
+    def _save(self, row: Row) -> None:
+        self._db.run(_SAVE, row)
+
+    def _insert(self, row: Row) -> bool:
+        return bool(self._db.run(_INSERT, row))
+
+    def _get(self, key: str | None) -> str | None:
+        text: str | None = self._db.value(_GET, {"key": key})
+        return text

@@ -1,0 +1,102 @@
+"""`queue` on PostgreSQL."""
+
+from datetime import datetime
+from operator import itemgetter
+from typing import Any, Final
+
+from sqlalchemy import CTE, case, false, literal, null, select, true, union_all, update
+
+from chamvi_store_db.database.base import scope_gate
+from chamvi_store_db.database.changes import Shape, bind, conditions
+from chamvi_store_db.database.checkpoints import (
+    DatabaseCheckpointAccess,
+    SaveShape,
+    bind_checkpoint,
+    save_checkpoint,
+)
+from chamvi_store_db.database.claiming import claim_next
+from chamvi_store_db.database.expiring import claim_key
+from chamvi_store_db.database.runs import DatabaseRunAccess, insert_run, insert_shape
+from chamvi_store_db.database.sql import CHECKPOINTS, RUNS, Sql, matches, param, params, readable, variants
+from chamvi_store_db.database.steps import bind_steps, insert_steps
+from chamvi_store_db.records import IdempotencyClaim
+from chamvi_store_db.roles.queue import ADVANCED, Queue, Turn
+from chamvi_store_db.rows import Row
+from chamvi_store_db.transcripts import Delta
+
+_CLAIM_TRIES: Final = 5
+
+
+@variants()
+def _enqueue(joins_line: bool, bound: bool) -> Any:
+    """No row means that the key must be looked at again. A NULL id means an unknown scope."""
+    gate = scope_gate(bound)
+    stored = select(RUNS.c.id).where(*matches(RUNS, "id")).cte("stored")
+    live, won = claim_key(~select(stored).exists(), *gate)
+    # If a racer stores this id meanwhile, the primary key fails the statement, and so frees the key.
+    inserted = insert_run(joins_line, select(won).exists()).cte("inserted")
+    answers = [
+        select(true().label("created"), inserted.c.id.label("run_id")),
+        select(false(), live.c.run_id).where(*gate),
+        select(false(), stored.c.id).where(~select(live).exists(), *gate),
+    ]
+    return union_all(*answers, *(select(false(), null()).where(~known) for known in gate))
+
+
+@variants()
+def _record(guard: Shape, columns: tuple[str, ...], steps: int, checkpoint: SaveShape | None) -> Any:
+    """Every write depends on the run's row, locked where the fence holds.
+
+    A takeover that commits first fails the fence when the lock is granted. One that comes later waits.
+    """
+    fence = [*matches(RUNS, "id"), *conditions(guard, "if")]
+    values: dict[str, Sql] = params(RUNS, columns)
+    saved: Sql = false()
+    writes: list[CTE] = []
+    if checkpoint:
+        locked = (
+            select(RUNS.c.id).where(*fence, *scope_gate(checkpoint.bound)).with_for_update(key_share=True)
+        )
+        run = locked.cte("run")
+        head, writes = save_checkpoint(run, checkpoint)
+        saved = select(head.c.run_id).exists()
+        # An append that does not fit writes nothing at all, and is offered again in another form.
+        fence = [*matches(RUNS, "id"), saved if checkpoint.appends else select(run).exists()]
+        not_later = CHECKPOINTS.c.step_index >= param(CHECKPOINTS.c.step_index)
+        stays = select(CHECKPOINTS.c.run_id).where(*matches(CHECKPOINTS, "run_id"), not_later).cte("stays")
+        advanced = saved & ~select(stays).exists()
+        for name, value in ADVANCED.items():
+            values[name] = case((advanced, null() if value is None else literal(value)), else_=RUNS.c[name])
+    outcome = RUNS.c.id, RUNS.c.cancel_requested, readable(RUNS.c.claim_expires_at)
+    updated = update(RUNS).where(*fence).values(values).returning(*outcome).cte("updated")
+    if steps:
+        writes.append(insert_steps(updated.c.id, steps).cte("steps"))
+    return select(updated.c.cancel_requested, updated.c.claim_expires_at, saved.label("saved")).add_cte(
+        *writes
+    )
+
+
+class DatabaseQueue(DatabaseRunAccess, DatabaseCheckpointAccess, Queue):
+    def _enqueue(self, row: Row, key: Row, now: datetime) -> IdempotencyClaim | None:
+        statement, values = _enqueue(*insert_shape(row)), {**row, **key, "now": now}
+        while (found := self._db.rows_unless("pk_chamvi_runs", statement, values)) == []:
+            pass
+        if found is None:
+            return IdempotencyClaim(False, row["id"])
+        return None if found[0]["run_id"] is None else IdempotencyClaim(**found[0])
+
+    def _claim_next(
+        self, owner: str, now: datetime, expires_at: datetime, agents: list[str] | None, limit: int
+    ) -> list[Row]:
+        statement = claim_next(limit, agents is not None)
+        values = {"claim_owner": owner, "now": now, "claim_expires_at": expires_at, "agents": agents}
+        for _ in range(_CLAIM_TRIES):  # bounded, since a caller's REPEATABLE READ snapshot never catches up
+            if (taken := self._db.rows_unless("ix_chamvi_runs_key_holder", statement, values)) is not None:
+                return sorted(taken, key=itemgetter("n"))
+        return []
+
+    def _record(self, turn: Turn, delta: Delta | None) -> Row | None:
+        values = {"id": turn.run_id, **turn.change.columns}
+        checkpoint = bind_checkpoint(turn.checkpoint, delta, values) if turn.checkpoint and delta else None
+        guard, steps = bind(turn.change.guard, "if", values), bind_steps(turn.steps, values)
+        return self._db.row(_record(guard, tuple(turn.change.columns), steps, checkpoint), values)

@@ -1,0 +1,229 @@
+"""Statements: built from the models on first use, and compiled once."""
+
+import functools
+import re
+from collections.abc import Callable, Iterable
+from datetime import datetime
+from typing import Any, Final, NamedTuple
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    BindParameter,
+    ColumnElement,
+    DateTime,
+    FromClause,
+    Select,
+    String,
+    Table,
+    Text,
+    bindparam,
+    cast,
+    func,
+    select,
+    true,
+)
+from sqlalchemy.dialects.postgresql import ARRAY, Insert, insert
+from sqlalchemy.dialects.postgresql.psycopg import PGCompiler_psycopg, PGDialect_psycopg
+
+from chamvi_store_db import models
+from chamvi_store_db.rows import Row
+
+Sql = ColumnElement[Any]
+
+
+def _table(model: type[models.Base]) -> Table:
+    return models.metadata.tables[model.__tablename__]
+
+
+RUNS: Final = _table(models.RunModel)
+STEPS: Final = _table(models.StepModel)
+CHECKPOINTS: Final = _table(models.CheckpointModel)
+MESSAGES: Final = _table(models.CheckpointMessagesModel)
+KEYS: Final = _table(models.IdempotencyKeyModel)
+LOCKS: Final = _table(models.LockModel)
+EFFECTS: Final = _table(models.EffectModel)
+STATE: Final = _table(models.StateModel)
+DOCUMENTS: Final = _table(models.DocumentModel)
+ARTIFACTS: Final = _table(models.ArtifactModel)
+REVISIONS: Final = _table(models.AgentRevisionModel)
+CHATS: Final = _table(models.ConversationModel)
+ITEMS: Final = _table(models.ConversationItemModel)
+NOTES: Final = _table(models.ConversationNoteModel)
+RECEIPTS: Final = _table(models.ConversationOperationModel)
+
+_SCHEMA: Final = "chamvi_schema_placeholder"
+_PLACEHOLDER: Final = re.compile(rf"%\((\w+)\)s|{_SCHEMA}\.")
+
+
+class _Compiler(PGCompiler_psycopg):
+    """Parameters are named and cast. Constants are inlined, so that partial indexes serve cached plans."""
+
+    def visit_bindparam(self, bindparam: BindParameter[Any], **kw: Any) -> str:  # type: ignore[override]
+        if bindparam.required:
+            return f"%({bindparam.key})s::{bindparam.type.compile(self.dialect)}"
+        return super().visit_bindparam(bindparam, **kw | {"literal_binds": True})  # type: ignore[no-any-return,no-untyped-call]
+
+
+class _Dialect(PGDialect_psycopg):
+    statement_compiler = _Compiler
+
+
+_DIALECT: Final = _Dialect(paramstyle="pyformat")  # type: ignore[no-untyped-call]
+
+
+class Compiled(NamedTuple):
+    named: str
+    """With `%(name)s` parameters, for SQLAlchemy."""
+    numbered: bytes
+    """With `$1` parameters, for the driver."""
+    parameters: tuple[str, ...]
+    columns: tuple[str, ...]
+    schema: str | None
+
+
+class Statement:
+    """A statement that is not built until it first runs. One that only reads can be retried."""
+
+    def __init__(self, build: Callable[[], Any], *, reads: bool = False) -> None:
+        self._build = build
+        self.reads = reads
+
+    @functools.cached_property
+    def template(self) -> tuple[str, tuple[str, ...]]:
+        query = self._build()
+        text = query.compile(
+            dialect=_DIALECT, schema_translate_map={None: _SCHEMA}, render_schema_translate=True
+        ).string
+        return text, tuple(query.exported_columns.keys())
+
+
+def read(build: Callable[[], Any]) -> Statement:
+    return Statement(build, reads=True)
+
+
+def write(build: Callable[[], Any]) -> Statement:
+    return Statement(build)
+
+
+def variants(*, reads: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Statement]]:
+    """Makes a builder give one statement for each shape. Its arguments must never hold users' text."""
+
+    def decorate(build: Callable[..., Any]) -> Callable[..., Statement]:
+        return functools.lru_cache(512)(lambda *shape: Statement(lambda: build(*shape), reads=reads))
+
+    return decorate
+
+
+@functools.lru_cache(8192)
+def compiled(statement: Statement, schema: str | None) -> Compiled:
+    text, columns = statement.template
+    prefix = "" if schema is None else '"' + schema.replace('"', '""') + '".'
+    numbers: dict[str, int] = {}
+    numbered = _PLACEHOLDER.sub(
+        lambda match: f"${numbers.setdefault(match[1], len(numbers) + 1)}" if match[1] else prefix, text
+    )
+    named = text.replace(f"{_SCHEMA}.", prefix.replace("%", "%%"))
+    return Compiled(named, numbered.encode(), tuple(numbers), columns, schema)
+
+
+def _bare(kind: Any) -> Any:
+    """A type without its length, since a cast to `varchar(n)` would cut text silently."""
+    return Text() if isinstance(kind, String) else kind
+
+
+def param(column: Sql, name: str | None = None) -> BindParameter[Any]:
+    """A parameter for a column's value, named like the column unless `name` is given."""
+    return bindparam(name or column.name, type_=_bare(column.type))
+
+
+def array_param(column: Sql, name: str) -> Sql:
+    """A list of values. A subquery hides its length, or the server would plan each call anew."""
+    kind = ARRAY(_bare(column.type))
+    return cast(select(bindparam(name, type_=kind)).scalar_subquery(), kind)
+
+
+def time_param(name: str) -> BindParameter[datetime]:
+    return bindparam(name, type_=DateTime(timezone=True))
+
+
+NOW: Final = time_param("now")
+LIMIT: Final = bindparam("limit", type_=BigInteger)
+OFFSET: Final = bindparam("offset", type_=BigInteger)
+
+
+def params(table: Table, names: Iterable[str] | None = None) -> dict[str, Any]:
+    """Parameters for those columns, or for all that have no generated value."""
+    if names is None:
+        names = (column.name for column in table.c if column.identity is None)
+    return {name: param(table.c[name]) for name in names}
+
+
+def matches(table: FromClause, *names: str) -> list[Sql]:
+    return [table.c[name] == param(table.c[name]) for name in names]
+
+
+def readable(column: Sql) -> Sql:
+    """A column as the store reads it.
+
+    JSON comes as text, out of reach of the application's loaders. Times come in UTC, because the year
+    9999 overflows in a session east of Greenwich.
+    """
+    if isinstance(column.type, JSON):
+        return cast(column, Text).label(column.name)
+    if isinstance(column.type, DateTime):
+        return func.timezone("UTC", column).label(column.name)
+    return column
+
+
+def readables(table: FromClause, *left_out: str) -> list[Sql]:
+    return [readable(column) for column in table.c if column.name not in left_out]
+
+
+def array_of(query: Select[Any]) -> Sql:
+    return func.array(query.scalar_subquery(), type_=ARRAY(query.selected_columns[0].type))
+
+
+def among(column: Sql, array: Sql) -> Sql:
+    return column == func.any(array)
+
+
+def unindexed(condition: Sql) -> Sql:
+    """A condition that the planner cannot answer from an index, so that it stays with the one meant."""
+    return condition.self_group().is_(true())
+
+
+def count(source: FromClause, *where: Sql) -> Sql:
+    return select(func.count()).select_from(source).where(*where).scalar_subquery()
+
+
+def with_total(page: FromClause, total: Sql, order: Iterable[Any]) -> Select[Any]:
+    """A page and the count of all matches, from one snapshot. An empty page gives one row of NULLs."""
+    counted = select(total.label("total")).subquery("counted")
+    return select(counted.c.total, *readables(page)).outerjoin_from(counted, page, true()).order_by(*order)
+
+
+def split_total(rows: list[Row], required: str) -> tuple[list[Row], int]:
+    return [row for row in rows if row[required] is not None], rows[0]["total"]
+
+
+def upsert(
+    table: Table, replaced: Iterable[str] | None = None, source: Any = None, **conflict: Any
+) -> Insert:
+    """Inserts a row of parameters, or those of `source`, replacing the columns named or all but the key."""
+    statement = insert(table)
+    statement = (
+        statement.values(params(table)) if source is None else statement.from_select(list(table.c), source)
+    )
+    if replaced is None:
+        replaced = (column.name for column in table.c if not column.primary_key)
+    return statement.on_conflict_do_update(
+        index_elements=list(table.primary_key),
+        set_={name: statement.excluded[name] for name in replaced},
+        **conflict,
+    )
+
+
+def insert_new(table: Table) -> Any:
+    """Inserts a row of parameters and returns its key, unless that is taken."""
+    return insert(table).values(params(table)).on_conflict_do_nothing().returning(*table.primary_key)

@@ -1,0 +1,89 @@
+"""`steps` on PostgreSQL."""
+
+from typing import Any, Final
+
+from sqlalchemy import FromClause, Select, func, insert, literal, select, true, union_all
+
+from chamvi_store_db.database.base import DatabaseRole
+from chamvi_store_db.database.sql import (
+    RUNS,
+    STEPS,
+    Sql,
+    array_param,
+    matches,
+    param,
+    read,
+    readables,
+    write,
+)
+from chamvi_store_db.roles.steps import Steps
+from chamvi_store_db.rows import Row
+
+_COLUMNS: Final = [column for column in STEPS.c if column.name not in ("seq", "run_id")]
+# Up to this many steps go as plain parameters, which are much cheaper to send than arrays.
+_FEW: Final = 8
+
+
+def bind_steps(steps: list[Row], params: Row) -> int:
+    """Adds the steps to `params`, and gives their shape for `insert_steps`."""
+    if len(steps) > _FEW:
+        params |= {f"step_{column.name}": [step[column.name] for step in steps] for column in _COLUMNS}
+        return _FEW + 1
+    for step, names in zip(steps, _NAMES, strict=False):
+        for column, name in names:
+            params[name] = step[column]
+    return len(steps)
+
+
+_NAMES: Final = [[(column.name, f"step{n}_{column.name}") for column in _COLUMNS] for n in range(_FEW)]
+
+
+def insert_steps(run_id: Sql, shape: int) -> Any:
+    """Appends the steps in order, if the source of `run_id` has a row."""
+    steps: FromClause
+    if shape > _FEW:
+        arrays = func.unnest(*(array_param(column, f"step_{column.name}") for column in _COLUMNS))
+        steps = arrays.table_valued(
+            *(column.name for column in _COLUMNS), with_ordinality="n"
+        ).render_derived("step")
+    else:
+        each: list[Select[Any]] = [
+            select(
+                literal(n).label("n"), *(param(STEPS.c[column], name).label(column) for column, name in names)
+            )
+            for n, names in enumerate(_NAMES[:shape])
+        ]
+        steps = union_all(*each).subquery("step")
+    source = select(run_id, *(steps.c[column.name] for column in _COLUMNS)).join(steps, true())
+    return insert(STEPS).from_select([STEPS.c.run_id, *_COLUMNS], source.order_by(steps.c.n))
+
+
+def locked_run() -> Select[tuple[str]]:
+    """Writing from this row stands in for the foreign key, whose violation would abort a transaction."""
+    return (
+        select(RUNS.c.id).where(RUNS.c.id == param(STEPS.c.run_id)).with_for_update(read=True, key_share=True)
+    )
+
+
+_INSERT = write(
+    lambda: (
+        insert(STEPS)
+        .from_select([STEPS.c.run_id, *_COLUMNS], locked_run().add_columns(*map(param, _COLUMNS)))
+        .returning(STEPS.c.seq)
+    )
+)
+_LIST = read(
+    lambda: (
+        select(*readables(STEPS, "seq"))
+        .where(*matches(STEPS, "run_id"))
+        .order_by(STEPS.c.step_index, STEPS.c.seq)
+    )
+)
+
+
+class DatabaseStepRepository(DatabaseRole, Steps):
+    def _insert(self, row: Row) -> bool:
+        return bool(self._db.run(_INSERT, row))
+
+    def _list(self, run_id: str | None) -> list[Row]:
+        return self._db.rows(_LIST, {"run_id": run_id})

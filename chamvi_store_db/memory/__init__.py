@@ -1,0 +1,44 @@
+"""The store in memory, for development and tests."""
+
+from dataclasses import dataclass
+
+from chamvi_store_db.clock import Clock, check_clock, system_clock
+from chamvi_store_db.memory.base import Data
+from chamvi_store_db.memory.conversations import MemoryConversationRepository
+from chamvi_store_db.memory.expiring import MemoryIdempotencyRepository, MemoryLockRepository
+from chamvi_store_db.memory.keyed import (
+    MemoryAgentRevisionRepository,
+    MemoryArtifactRepository,
+    MemoryEffectRepository,
+    MemoryStateRepository,
+)
+from chamvi_store_db.memory.queue import MemoryQueue
+from chamvi_store_db.memory.retention import MemoryRetention
+from chamvi_store_db.memory.runs import MemoryCheckpointRepository, MemoryRunRepository, MemoryStepRepository
+from chamvi_store_db.roles.store import BuiltInStore
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryStore(BuiltInStore):
+    """Thread-safe, with the same results, refusals and order as the database store."""
+
+
+def create_memory_store(*, clock: Clock = system_clock) -> MemoryStore:
+    """An empty store that lasts as long as the object does."""
+    data = Data(check_clock(clock))
+    idempotency, locks = MemoryIdempotencyRepository(data), MemoryLockRepository(data)
+    return MemoryStore(
+        runs=MemoryRunRepository(data),
+        steps=MemoryStepRepository(data),
+        checkpoints=MemoryCheckpointRepository(data),
+        idempotency=idempotency,
+        locks=locks,
+        effects=MemoryEffectRepository(data),
+        state=MemoryStateRepository(data),
+        artifacts=MemoryArtifactRepository(data),
+        agent_revisions=MemoryAgentRevisionRepository(data),
+        conversations=MemoryConversationRepository(data),
+        queue=MemoryQueue(data),
+        retention=MemoryRetention(data),
+        _expiring=(idempotency, locks),
+    )

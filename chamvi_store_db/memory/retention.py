@@ -1,0 +1,63 @@
+"""`retention` in memory."""
+
+from datetime import datetime
+from typing import Any
+
+from chamvi_store_db.memory.base import locked
+from chamvi_store_db.memory.chat import MemoryChatAccess
+from chamvi_store_db.records import TERMINAL
+from chamvi_store_db.roles.retention import Retention
+from chamvi_store_db.rows import Row
+
+
+def _drop_linked(table: dict[Any, Row], ids: set[str]) -> None:
+    for key in [key for key, row in table.items() if row["run_id"] in ids]:
+        del table[key]
+
+
+class MemoryRetention(MemoryChatAccess, Retention):
+    @locked
+    def _purge(self, before: datetime, agent: str | None, dry_run: bool) -> int:
+        data, now = self._data, self._now()
+        ids = {
+            row["id"]
+            for row in data.runs.rows.values()
+            if row["status"] in TERMINAL
+            and (row["finished_at"] or row["updated_at"]) < before
+            and agent in (None, row["agent"])
+        }
+        ids -= {key["run_id"] for key in data.keys.values() if now < key["expires_at"]}
+        ids -= {chat.row["active_run_id"] for chat in data.chats.values()}
+        if not dry_run:
+            self._remove(ids)
+        return len(ids)
+
+    def _lock_run(self, id: str | None) -> dict[str, str]:
+        row = self._data.runs.rows.get(id)
+        return {row["id"]: row["status"]} if row else {}
+
+    def _lock_bound_runs(self, scope_id: str) -> dict[str, str]:
+        rows = self._data.runs.rows.values()
+        return dict(
+            sorted((row["id"], row["status"]) for row in rows if row["conversation_scope_id"] == scope_id)
+        )
+
+    def _turns(self, ids: list[str]) -> list[tuple[str, str]]:
+        wanted, chats = set(ids), (chat.row for chat in self._data.chats.values())
+        return sorted(
+            (chat["active_run_id"], chat["id"]) for chat in chats if chat["active_run_id"] in wanted
+        )
+
+    def _delete(self, ids: list[str]) -> None:
+        self._remove(set(ids))
+        _drop_linked(self._data.keys, set(ids))
+
+    def _remove(self, ids: set[str]) -> None:
+        data = self._data
+        _drop_linked(data.effects, ids)
+        for id in ids:
+            data.runs.remove(id)
+            data.steps.pop(id, None)
+            data.checkpoints.pop(id, None)
+            for artifact_id in data.artifact_ids.pop(id, ()):
+                del data.artifacts[artifact_id]

@@ -1,0 +1,159 @@
+"""Finds what is new in a transcript, so that a checkpoint writes only that.
+
+A stored transcript is known by its `Head`. An append names the head that it extends, and the backend
+refuses it unless that is what is stored, so nothing that a process remembers has to be right.
+"""
+
+import hashlib
+import pickle
+import threading
+from collections import OrderedDict
+from typing import Any, Final, NamedTuple
+
+from chamvi_store_db import limits, objects, values
+from chamvi_store_db.errors import invalid
+
+_BLOCK: Final = 16
+_REMEMBERED_RUNS: Final = 10_000
+
+
+class Head(NamedTuple):
+    """Describes the messages as one JSON array without its closing bracket, which only ever grows."""
+
+    message_count: int
+    size: int
+    digest: bytes
+
+
+class Hint(NamedTuple):
+    """What this process last saved or loaded. Only a save gives it a fingerprint and a hasher."""
+
+    head: Head
+    fingerprint: bytes | None = None
+    hasher: Any = None
+
+
+class Delta(NamedTuple):
+    """One way to store a transcript: `messages` go after `base`, or replace everything if it is `None`."""
+
+    base: Head | None
+    messages: str
+    hint: Hint
+
+
+class Hints:
+    """The step index and the hint of each recently saved or loaded run."""
+
+    def __init__(self) -> None:
+        self._hints: OrderedDict[str, tuple[int, Hint]] = OrderedDict()
+        self._lock = threading.Lock()
+        self.get = self._hints.get
+
+    def put(self, run_id: str, step_index: int, hint: Hint) -> None:
+        with self._lock:
+            self._hints[run_id] = step_index, hint
+            self._hints.move_to_end(run_id)
+            if len(self._hints) > _REMEMBERED_RUNS:
+                self._hints.popitem(last=False)
+
+
+def extend(messages: list[Any], hint: Hint) -> Delta | None:
+    """The append that needs only the new messages encoded, if the earlier ones are as last saved."""
+    count, size, _ = hint.head
+    if hint.fingerprint is None or not 0 < count <= len(messages):
+        return None
+    prints = _Fingerprints(messages, size=size)
+    if prints.of_first(count) != hint.fingerprint:
+        return None
+    tail = values.encode_bytes(messages[count:], "messages", first_index=count)
+    hasher = hint.hasher.copy()
+    if len(messages) > count:
+        hasher.update(b",")
+        hasher.update(memoryview(tail)[1:-1])
+        size += len(tail) - 1
+    if size >= limits.VALUE_BYTES:
+        raise invalid("messages", values.TOO_LARGE)
+    prints.size = size
+    head = Head(len(messages), size, hasher.digest())
+    return Delta(hint.head, tail.decode(), Hint(head, prints.of_first(len(messages)), hasher))
+
+
+class Encoded:
+    """A whole transcript, checked and encoded."""
+
+    def __init__(self, messages: list[Any]) -> None:
+        self._text = values.encode_bytes(messages, "messages")
+        self._body = memoryview(self._text)[:-1]
+        hasher = hashlib.sha256(self._body)
+        fingerprint = _Fingerprints(messages, size=len(self._text)).of_first(len(messages))
+        self._hint = Hint(Head(len(messages), len(self._body), hasher.digest()), fingerprint, hasher)
+
+    def replacement(self) -> Delta:
+        return Delta(None, self._text.decode(), self._hint)
+
+    def after(self, head: Head | None) -> Delta | None:
+        """The append that turns `head` into this transcript, if it starts with those very messages."""
+        if (
+            head is None
+            or not head.message_count
+            or self._text[head.size : head.size + 1] not in (b",", b"]")
+            or hashlib.sha256(self._body[: head.size]).digest() != head.digest
+        ):
+            return None
+        return Delta(head, f"[{self._text[head.size + 1 : -1].decode()}]", self._hint)
+
+
+class _Fingerprints:
+    """Digests of the first messages of a list, at a small part of the cost of checking and encoding them.
+
+    The pickler is only a fast way to visit values: it tells `1`, `1.0` and `True` and key orders apart,
+    and its output is hashed as it streams, never kept or loaded. Messages go in fixed blocks, so that
+    a longer prefix reuses the work on a shorter one.
+    """
+
+    def __init__(self, messages: list[Any], size: int) -> None:
+        self.size = size
+        self._messages = messages
+        self._done = 0
+        self._spent = 0
+        self._blocks = self._sink = hashlib.sha256()
+
+    def of_first(self, count: int) -> bytes | None:
+        """`None` if they cannot be visited, or far outgrow `size`, which is what they take as JSON."""
+        pickler = _StatePickler(self, protocol=5)
+        pickler.fast = True  # no memo, so that equal values give equal bytes however they are shared
+        try:
+            self._sink = self._blocks
+            while self._done + _BLOCK <= count:
+                pickler.dump(self._messages[self._done : self._done + _BLOCK])
+                self._done += _BLOCK
+            self._sink = self._blocks.copy()
+            pickler.dump(self._messages[self._done : count])
+        except Exception:  # encoding the messages will name the cause, if it is a fault
+            return None
+        return self._sink.digest()
+
+    def write(self, data: Any) -> None:
+        self._spent += len(data)
+        if self._spent > 8 * self.size + 65_536:
+            raise OverflowError
+        self._sink.update(data)
+
+
+class _StatePickler(pickle.Pickler):
+    """Visits an object by what decides its JSON form, never by its own idea of pickling."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if value is tuple:
+            return NotImplemented
+        kind = type(value)
+        if hasattr(kind, "__pydantic_fields_set__"):
+            state = (
+                vars(value),
+                sorted(value.__pydantic_fields_set__),
+                value.__pydantic_extra__,
+                value.__pydantic_private__,
+            )
+        elif (state := objects.simplify(value)) is NotImplemented:
+            raise TypeError
+        return tuple, (id(kind), kind.__qualname__, state)
