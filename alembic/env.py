@@ -11,7 +11,7 @@ from chamvi_store_db import limits
 from chamvi_store_db.cli.failures import explain
 from chamvi_store_db.engine import create_store_engine
 from chamvi_store_db.errors import ChamviError
-from chamvi_store_db.migrations import VERSION_TABLE, runner
+from chamvi_store_db.migrations import VERSION_TABLE, catalog, runner
 from chamvi_store_db.models import metadata
 
 arguments = context.get_x_argument(as_dictionary=True)
@@ -34,7 +34,7 @@ def offline(schema: str | None) -> None:
 def online(url: str, schema: str | None) -> None:
     engine = create_store_engine(url, connect_args={"prepare_threshold": None})
     try:
-        with runner.transaction(engine) as connection:
+        with catalog.transaction(engine) as connection:
             context.configure(connection=connection, **options)
             command = context.get_context().opts["fn"].__name__
             if command == "upgrade":
@@ -42,7 +42,7 @@ def online(url: str, schema: str | None) -> None:
                     return
             else:
                 writes = command in ("downgrade", "do_stamp")
-                found = (runner.lock if writes else runner.survey)(connection, schema)
+                found = (runner.lock if writes else catalog.survey)(connection, schema)
                 runner.enter(connection, found.schema, create=writes)
             runner.run(context.get_context())
     finally:

@@ -2,6 +2,6 @@
 
 
 def main() -> None:
-    from chamvi_store_db.cli.commands import app
+    from chamvi_store_db.cli.process import run
 
-    app(prog_name="chamvi-store")
+    raise SystemExit(run())

@@ -3,13 +3,16 @@
 import psycopg
 from sqlalchemy.exc import DBAPIError
 
+from chamvi_store_db.database.failures import translate
+
 # By SQLSTATE, or by its class.
 _REMEDIES = {
     "25006": "Point the URL at the primary, not at a read-only node.",
     "42501": "Use a role that has this right, or grant it.",
     "42P07": "Rename or drop what has that name, or choose another schema.",
     "55P03": "Another session holds a lock on the store's tables: end it, or try again later.",
-    "2BP01": "Drop the views or foreign keys that depend on the store's tables, and recreate them afterwards.",
+    "2BP01": "Drop what depends on the store's tables first, such as views and foreign keys.",
+    "22": "A stored row holds a value that cannot be converted: the server's log names it.",
     "53": "Free that resource on the server, then try again.",
     "57": "Try again once the server is ready.",
 }
@@ -23,7 +26,7 @@ def explain(error: BaseException) -> str:
         error = error.orig
     if not isinstance(error, psycopg.Error):
         return str(error)
-    cause = " ".join((error.diag.message_primary or str(error).partition("\n")[0]).split())
+    cause = " ".join(str(translate(error, None).__cause__).partition("\n")[0].split())
     state = error.sqlstate or ""
     remedy = _REMEDIES.get(state) or _REMEDIES.get(state[:2]) if state else _CONNECTING
     return f"{cause}\n{remedy}" if remedy else cause

@@ -25,10 +25,10 @@ def pending_migrations(engine: Engine, *, schema: str | None = None) -> list[str
 
 def migrate(engine: Engine, schema: str | None) -> list[str]:
     """`migrate_store` for an engine that is already checked, which may be the sync side of an async one."""
-    from chamvi_store_db.migrations import runner
+    from chamvi_store_db.migrations import catalog, runner
 
     schema = limits.schema_name(schema)
-    with runner.transaction(engine) as connection:
+    with catalog.transaction(engine) as connection:
         revisions = runner.prepare_upgrade(connection, schema)
         if revisions:
             runner.apply(connection, revisions)
@@ -37,8 +37,8 @@ def migrate(engine: Engine, schema: str | None) -> list[str]:
 
 def pending(engine: Engine, schema: str | None) -> list[str]:
     """`pending_migrations` for an engine that is already checked."""
-    from chamvi_store_db.migrations import runner
+    from chamvi_store_db.migrations import catalog, runner
 
     schema = limits.schema_name(schema)
-    with runner.transaction(engine) as connection:
-        return runner.survey(connection, schema).pending
+    with catalog.transaction(engine) as connection:
+        return runner.pending(catalog.survey(connection, schema))

@@ -6,9 +6,6 @@ Alembic's `op` and `context` are process-wide, so nothing here uses them: each r
 
 import io
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,65 +13,17 @@ from typing import Any
 from alembic.operations import Operations
 from alembic.runtime.migration import MigrationContext, MigrationStep
 from alembic.script import ScriptDirectory
-from sqlalchemy import Connection, Engine, column, func, quoted_name, select, table, text
+from sqlalchemy import Connection, func, quoted_name, select, table, text
 from sqlalchemy.schema import CreateSchema
 
 from chamvi_store_db.errors import SchemaError, quoted
 from chamvi_store_db.migrations import MIGRATION_LOCK_NAME, VERSION_TABLE
+from chamvi_store_db.migrations.catalog import NOT_UTF8, Survey, survey
 
 log = logging.getLogger("chamvi_store_db.migrations")
 
 OFFLINE: dict[str, Any] = {"dialect_name": "postgresql", "dialect_opts": {"paramstyle": "named"}}
 _LOCK_KEY = func.hashtextextended(MIGRATION_LOCK_NAME, 0)
-_NOT_UTF8 = "the database's encoding is {}: the store needs one that was created with ENCODING 'UTF8'"
-# The named schema, or else the first on the search path that has the store's tables. This reads pg_class
-# because `to_regclass` answers from a cache, which misses what was committed while we waited for the lock.
-_TABLES = text("""
-    SELECT n.nspname::text, array_agg(c.relname::text)
-    FROM unnest(CASE WHEN CAST(:schema AS text) IS NULL THEN current_schemas(false)::text[]
-                     ELSE ARRAY[CAST(:schema AS text)] END) WITH ORDINALITY AS path (name, place)
-    JOIN pg_catalog.pg_namespace n ON n.nspname = path.name
-    JOIN pg_catalog.pg_class c ON c.relnamespace = n.oid
-    WHERE c.relkind = 'r' AND starts_with(c.relname, 'chamvi_')
-    GROUP BY n.nspname, path.place HAVING bool_or(c.relname IN ('chamvi_runs', :version_table))
-    ORDER BY path.place LIMIT 1
-""").bindparams(version_table=VERSION_TABLE)
-
-
-@dataclass(frozen=True)
-class Survey:
-    """What a schema holds of the store. `schema` is `None` if none was named and no table was found."""
-
-    schema: str | None
-    tables: list[str]
-    revision: str | None
-
-    @property
-    def newer(self) -> bool:
-        return self.revision is not None and self.revision not in history()
-
-    @property
-    def pending(self) -> list[str]:
-        if self.revision is None:
-            return list(history())
-        return [] if self.newer else list(history()[history().index(self.revision) + 1 :])
-
-    @property
-    def foreign(self) -> bool:
-        """Whether the tables are there but no revision made them."""
-        return self.revision is None and "chamvi_runs" in self.tables
-
-    def refuse_foreign(self) -> None:
-        if self.foreign and "chamvi_checkpoint_messages" in self.tables:
-            raise SchemaError(
-                "the chamvi_* tables were made without migrations, as by metadata.create_all():"
-                " drop them, then run `chamvi-store migrate`"
-            )
-        if self.foreign:
-            raise SchemaError(
-                "the chamvi_* tables were made by the TypeScript package @chamvi/store-db:"
-                " back them up, then run `chamvi-store adopt`"
-            )
 
 
 @cache
@@ -90,48 +39,30 @@ def history() -> tuple[str, ...]:
     return tuple(script.revision for script in _scripts().walk_revisions())[::-1]
 
 
-@contextmanager
-def transaction(engine: Engine) -> Iterator[Connection]:
-    """A transaction in READ COMMITTED, where a statement after the lock sees its last holder's work."""
-    try:
-        connection = engine.connect()
-    except TypeError as error:
-        if "bytes-like" not in str(error):
-            raise
-        # There psycopg returns text as bytes, and SQLAlchemy fails to read the server's version.
-        raise SchemaError(_NOT_UTF8.format("SQL_ASCII")) from None
-    with connection:
-        connection.execution_options(isolation_level="READ COMMITTED", schema_translate_map=None)
-        with connection.begin():
-            yield connection
-
-
-def survey(connection: Connection, schema: str | None) -> Survey:
-    schema, tables = connection.execute(_TABLES, {"schema": schema}).first() or (schema, [])
-    revision = None
-    if VERSION_TABLE in tables:
-        revision = connection.scalar(select(table(VERSION_TABLE, column("version_num"), schema=schema)))
-    return Survey(schema, tables, revision)
+def pending(found: Survey) -> list[str]:
+    """Nothing for a revision that this release does not know: a newer release made it."""
+    known = [None, *history()]
+    return list(history()[known.index(found.revision) :]) if found.revision in known else []
 
 
 def prepare_upgrade(connection: Connection, schema: str | None) -> list[str]:
     """The pending revisions. If there are any, the transaction holds the lock and has entered the schema."""
     found = survey(connection, schema)
-    if found.pending:  # a current schema needs neither the lock nor the right to change it
+    if pending(found):  # a current schema needs neither the lock nor the right to change it
         found = lock(connection, schema)
-    if found.newer:
+    if found.revision not in (None, *history()):
         log.warning("a newer release has migrated the store to revision %r: leaving it alone", found.revision)
-    if found.pending:
+    if pending(found):
         found.refuse_foreign()
         enter(connection, found.schema)
-    return found.pending
+    return pending(found)
 
 
 def lock(connection: Connection, schema: str | None) -> Survey:
     """Take the migration lock until the transaction ends, and survey the schema under it."""
     encoding = connection.scalar(select(func.current_setting("server_encoding")))
     if encoding != "UTF8":
-        raise SchemaError(_NOT_UTF8.format(encoding))
+        raise SchemaError(NOT_UTF8.format(encoding))
     # Timeouts that suit the application's queries would fail a boot during another replica's migration.
     connection.execute(text("SET LOCAL statement_timeout = 0"))
     if not connection.scalar(select(func.pg_try_advisory_xact_lock(_LOCK_KEY))):

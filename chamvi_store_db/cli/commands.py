@@ -1,0 +1,228 @@
+"""The commands. Each imports what only it needs, so that the others start quickly."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import click
+import humanize
+from sqlalchemy import Engine
+
+import chamvi_store_db as api
+from chamvi_store_db import limits
+from chamvi_store_db.cli import options, views
+from chamvi_store_db.cli.output import print_json, print_table, say, working
+from chamvi_store_db.cli.views import counted
+from chamvi_store_db.migrations import catalog
+from chamvi_store_db.records import TERMINAL
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="chamvi-store-db")
+def app() -> None:
+    """Operate the PostgreSQL store for durable agent runs."""
+
+
+def command(function: Callable[..., Any]) -> click.Command:
+    created = app.command()(function)
+    for option in (options.url, options.schema, options.as_json):
+        option(created)
+    return created
+
+
+def connect(url: str | None) -> Engine:
+    if url is None:
+        raise click.UsageError("no database was named: set DATABASE_URL or pass --url")
+    # With nothing prepared, every pooler works.
+    engine = api.create_store_engine(url, connect_args={"prepare_threshold": None})
+    click.get_current_context().call_on_close(engine.dispose)
+    return engine
+
+
+def survey(engine: Engine, schema: str | None) -> catalog.Survey:
+    with catalog.transaction(engine) as connection:
+        found = catalog.survey(connection, schema)
+    found.refuse_foreign()
+    return found
+
+
+def migrated(url: str | None, schema: str | None) -> Engine:
+    engine = connect(url)
+    if survey(engine, schema).revision is None:
+        where = "this database" if schema is None else f"the schema {schema!r}"
+        raise api.SchemaError(f"{where} is not migrated: run `chamvi-store migrate`, or check --schema")
+    return engine
+
+
+@command
+@click.option("--check", is_flag=True, help="Change nothing, and exit 1 if revisions are pending.")
+@click.option("--sql", is_flag=True, help="Print the SQL for an empty schema. Needs no database.")
+def migrate(url: str | None, schema: str | None, as_json: bool, check: bool, sql: bool) -> int:
+    """Create or upgrade the store's tables."""
+    from chamvi_store_db.migrations import runner
+
+    if check and sql:
+        raise click.UsageError("--check and --sql do not go together")
+    if sql:
+        script = runner.script(schema)
+        print_json({"sql": script}) if as_json else print(script, end="")
+        return 0
+    if check:
+        revisions = runner.pending(survey(connect(url), schema))
+    else:
+        with working("Migrating"):
+            revisions = api.migrate_store(connect(url), schema=schema)
+    if as_json:
+        print_json({"pending" if check else "applied": revisions})
+    elif not revisions:
+        say("The schema is up to date.")
+    elif check:
+        say(f"Pending: {', '.join(revisions)}. Run `chamvi-store migrate`.")
+    else:
+        say(f"Applied {', '.join(revisions)}.")
+    return int(check and bool(revisions))
+
+
+@command
+def status(url: str | None, schema: str | None, as_json: bool) -> None:
+    """Show the revision, the queue and the tables' sizes."""
+    from chamvi_store_db.cli.status import read_status
+
+    with working("Counting"):
+        report = read_status(migrated(url, schema), schema, datetime.now(UTC))
+    (print_json if as_json else views.print_status)(report)
+
+
+@command
+@click.option(
+    "--finished-before",
+    type=options.cutoff,
+    metavar="AGE|DATE",
+    help="Also delete the runs that ended before then: 30d, '2 weeks', 2026-01-31.",
+)
+@click.option("--conversations", is_flag=True, help="Also prune conversations.")
+@click.option("--keep-history", type=options.duration, metavar="AGE", help="Their retention. Default: 30d.")
+@click.option("--keep-items", type=int, metavar="N", help="Their max_stored_items. Default: 1000.")
+@click.option("--dry-run", is_flag=True, help="Give the same report and delete nothing.")
+def purge(
+    url: str | None,
+    schema: str | None,
+    as_json: bool,
+    finished_before: datetime | None,
+    conversations: bool,
+    keep_history: timedelta | None,
+    keep_items: int | None,
+    dry_run: bool,
+) -> None:
+    """Delete expired keys and locks, and more if asked."""
+    given: dict[str, Any] = {"retention": keep_history, "max_stored_items": keep_items}
+    given = {name: value for name, value in given.items() if value is not None}
+    if given and not conversations:
+        raise click.UsageError("--keep-history and --keep-items need --conversations")
+    try:
+        keep = api.ConversationLimits(**given)
+    except api.ValidationError as error:
+        raise click.UsageError(str(error)) from None
+    store = api.create_database_store(migrated(url, schema), schema=schema)
+
+    def is_settled(run_id: str) -> bool:
+        run = store.runs.find_one(run_id)
+        return run is None or run.status in TERMINAL
+
+    with working("Purging keys and locks") as stage:
+        expired = store.purge_expired(dry_run=dry_run)
+        report: dict[str, Any] = {
+            "idempotency_keys": expired.idempotency_keys,
+            "locks": expired.locks,
+            "runs": 0,
+        }
+        parts = [counted(expired.idempotency_keys, "idempotency key"), counted(expired.locks, "lock")]
+        if finished_before:
+            stage("Purging finished runs")
+            report["runs"] = store.retention.purge_finished(finished_before, dry_run=dry_run)
+            parts.append(counted(report["runs"], "finished run"))
+        if conversations:
+            stage("Pruning conversations")
+            pruned = store.conversations.prune(limits=keep, is_settled=is_settled, dry_run=dry_run)
+            report["conversations"] = pruned
+            parts.append(counted(pruned.items, "conversation item"))
+            parts += [counted(pruned.notes, "note"), counted(pruned.receipts, "receipt")]
+    if as_json:
+        print_json(report)
+    else:
+        say(f"{'Would delete' if dry_run else 'Deleted'} {humanize.natural_list(parts)}.")
+
+
+@command
+@click.option("--agent", metavar="NAME", help="Only this agent's runs.")
+@click.option(
+    "--status", type=options.statuses, multiple=True, metavar="STATUS", help="Such as queued,failed."
+)
+@click.option("--limit", type=click.IntRange(0, limits.INT32), default=20, metavar="N", help="Default: 20.")
+def runs(
+    url: str | None,
+    schema: str | None,
+    as_json: bool,
+    agent: str | None,
+    status: tuple[list[str]],
+    limit: int,
+) -> None:
+    """List the newest runs."""
+    store = api.create_database_store(migrated(url, schema), schema=schema)
+    wanted = [name for names in status for name in names] or None
+    found = store.runs.find_after(None, limit=limit, agent=agent, status=wanted, order="desc")
+    print_json(found) if as_json else views.print_runs(found, datetime.now(UTC))
+
+
+@command
+@click.argument("run_id")
+def show(url: str | None, schema: str | None, as_json: bool, run_id: str) -> None:
+    """Show a run with its steps, checkpoint and artifacts."""
+    store = api.create_database_store(migrated(url, schema), schema=schema)
+    try:
+        run = store.runs.find_one_or_fail(run_id)
+    except api.RunNotFoundError as error:
+        raise click.ClickException(f"{error}: `chamvi-store runs` lists the newest") from None
+    parts: dict[str, Any] = {
+        "run": run,
+        "steps": store.steps.find(run_id),
+        "checkpoint": store.checkpoints.find_one(run_id),
+        "artifacts": store.artifacts.find(run_id),
+    }
+    print_json(parts) if as_json else views.print_run(**parts, now=datetime.now(UTC))
+
+
+@command
+def adopt(url: str | None, schema: str | None, as_json: bool) -> None:
+    """Take over a database of @chamvi/store-db 0.4 or 0.5.
+
+    This is one-way. Stop the TypeScript replicas and take a backup first.
+    """
+    from chamvi_store_db.migrations import adoption
+
+    with working("Locking the tables") as stage:
+        report = adoption.adopt(connect(url), schema, stage)
+    if as_json:
+        print_json({"adopted": report is not None, **(vars(report) if report else {})})
+    elif report is None:
+        say("Nothing to adopt: these tables are already this package's.")
+    else:
+        print_table(["TABLE", "ROWS>"], [(name, f"{count:,}") for name, count in report.rows.items()])
+        orphans = counted(report.orphan_steps, "step"), counted(report.orphan_checkpoints, "checkpoint")
+        say()
+        say(f"Adopted. Kept {orphans[0]} and {orphans[1]} whose run is missing.")
+        for definition in report.dropped_indexes:
+            say(f"Not carried over: {definition}")
+
+
+@app.command()
+@click.option("--url", metavar="URL", help="Use this database, in a schema that is dropped afterwards.")
+@options.as_json
+def demo(url: str | None, as_json: bool) -> None:
+    """Watch the store at work on a throwaway server."""
+    from chamvi_store_db.demo import run_demo
+
+    if as_json:
+        print_json(run_demo(url, lambda line: None))
+    else:
+        run_demo(url, click.echo)

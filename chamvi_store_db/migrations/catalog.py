@@ -1,0 +1,74 @@
+"""What a database holds of the store. This needs no Alembic, which is slow to import."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from sqlalchemy import Connection, Engine, column, select, table, text
+
+from chamvi_store_db.errors import SchemaError
+from chamvi_store_db.migrations import VERSION_TABLE
+
+NOT_UTF8 = "the database's encoding is {}: the store needs one that was created with ENCODING 'UTF8'"
+# The named schema, or else the first on the search path that has the store's tables. This reads pg_class
+# because `to_regclass` answers from a cache, which misses what was committed while we waited for the lock.
+_TABLES = text("""
+    SELECT n.nspname::text, array_agg(c.relname::text)
+    FROM unnest(CASE WHEN CAST(:schema AS text) IS NULL THEN current_schemas(false)::text[]
+                     ELSE ARRAY[CAST(:schema AS text)] END) WITH ORDINALITY AS path (name, place)
+    JOIN pg_catalog.pg_namespace n ON n.nspname = path.name
+    JOIN pg_catalog.pg_class c ON c.relnamespace = n.oid
+    WHERE c.relkind = 'r' AND starts_with(c.relname, 'chamvi_')
+    GROUP BY n.nspname, path.place HAVING bool_or(c.relname IN ('chamvi_runs', :version_table))
+    ORDER BY path.place LIMIT 1
+""").bindparams(version_table=VERSION_TABLE)
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a schema holds of the store. `schema` is `None` if none was named and no table was found."""
+
+    schema: str | None
+    tables: list[str]
+    revision: str | None
+
+    @property
+    def foreign(self) -> bool:
+        """Whether the tables are there but no revision made them."""
+        return self.revision is None and "chamvi_runs" in self.tables
+
+    def refuse_foreign(self) -> None:
+        if self.foreign and "chamvi_checkpoint_messages" in self.tables:
+            raise SchemaError(
+                "the chamvi_* tables were made without migrations, as by metadata.create_all():"
+                " drop them, then run `chamvi-store migrate`"
+            )
+        if self.foreign:
+            raise SchemaError(
+                "the chamvi_* tables were made by the TypeScript package @chamvi/store-db:"
+                " back them up, then run `chamvi-store adopt`"
+            )
+
+
+@contextmanager
+def transaction(engine: Engine) -> Iterator[Connection]:
+    """A transaction in READ COMMITTED, where a statement after the lock sees its last holder's work."""
+    try:
+        connection = engine.connect()
+    except TypeError as error:
+        if "bytes-like" not in str(error):
+            raise
+        # There psycopg returns text as bytes, and SQLAlchemy fails to read the server's version.
+        raise SchemaError(NOT_UTF8.format("SQL_ASCII")) from None
+    with connection:
+        connection.execution_options(isolation_level="READ COMMITTED", schema_translate_map=None)
+        with connection.begin():
+            yield connection
+
+
+def survey(connection: Connection, schema: str | None) -> Survey:
+    schema, tables = connection.execute(_TABLES, {"schema": schema}).first() or (schema, [])
+    revision = None
+    if VERSION_TABLE in tables:
+        revision = connection.scalar(select(table(VERSION_TABLE, column("version_num"), schema=schema)))
+    return Survey(schema, tables, revision)
