@@ -32,7 +32,7 @@ def offline(schema: str | None) -> None:
 
 
 def online(url: str, schema: str | None) -> None:
-    engine = create_store_engine(url, connect_args={"prepare_threshold": None})
+    engine = create_store_engine(url)
     try:
         with catalog.transaction(engine) as connection:
             context.configure(connection=connection, **options)

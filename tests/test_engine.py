@@ -155,6 +155,8 @@ def test_the_throwaway_server_keeps_commits_through_a_crash_and_listens_on_no_po
         with create_store_engine(url, poolclass=NullPool).connect() as connection:
             settings = "SELECT current_setting('listen_addresses'), current_setting('work_mem')"
             assert connection.execute(text(settings)).one() == ("", "5MB")
+        with pytest.raises(PostgresError, match="no port"):
+            server.url(tcp=True)
     assert not server.folder.exists()
 
 

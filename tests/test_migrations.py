@@ -147,6 +147,17 @@ def test_any_schema_name_works_on_a_pool_of_one_and_the_session_is_left_as_it_wa
     assert (tables(empty_url, schema), tables(empty_url)) == (OURS, set())
 
 
+def test_migrating_prepares_no_statement_that_a_pooler_could_lose(database_url):
+    engine = create_store_engine(database_url, pool_size=1, connect_args={"prepare_threshold": 1})
+    prepared = text("SELECT statement FROM pg_prepared_statements")
+    for _ in range(3):
+        migrate_store(engine)
+    with engine.connect() as connection:
+        assert connection.scalars(prepared).all() == []
+        assert connection.connection.driver_connection.prepare_threshold == 1
+    engine.dispose()
+
+
 def test_a_schema_is_not_mistaken_for_the_migrated_one_on_the_search_path(engine):
     assert migrate_store(engine.execution_options(schema_translate_map={None: "public"}), schema="b") == ALL
 

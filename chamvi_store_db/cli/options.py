@@ -5,7 +5,7 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 import click
-import pytimeparse2
+import pytimeparse2  # type: ignore[import-untyped]
 
 from chamvi_store_db import limits
 from chamvi_store_db.errors import ValidationError

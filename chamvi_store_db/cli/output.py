@@ -40,7 +40,7 @@ def _plain(value: Any) -> Any:
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
     """A heading that ends in ">" aligns right. With only blank headings, there is no heading line.
 
-    On a terminal, the last column gives way first. A pipe gets one whole line for each row.
+    A terminal wraps the widest cells and cuts nothing. A pipe gets one whole line for each row.
     """
     table = Table(box=None, pad_edge=False, show_header=any(name.rstrip(">") for name in headings))
     for name in headings:

@@ -43,7 +43,7 @@ def _relative(moment: datetime, now: datetime) -> str:
 
 
 def _when(moment: datetime | None, now: datetime) -> str | None:
-    return moment and f"{moment:%Y-%m-%d %H:%M:%S} UTC ({_relative(moment, now)})"
+    return f"{moment:%Y-%m-%d %H:%M:%S} UTC ({_relative(moment, now)})" if moment else None
 
 
 def _status(status: str) -> Text:
@@ -96,7 +96,7 @@ def print_run(
     run: Run, steps: list[Step], checkpoint: Checkpoint | None, artifacts: list[Artifact], now: datetime
 ) -> None:
     claim, waiting, usage = run.claim, run.waiting, run.usage
-    facts = {
+    facts: dict[str, Any] = {
         "Run": run.id,
         "Agent": run.agent,
         "Status": _status(run.status) + (", cancel requested" if run.cancel_requested else ""),

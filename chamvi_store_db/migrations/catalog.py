@@ -1,8 +1,9 @@
 """What a database holds of the store. This needs no Alembic, which is slow to import."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from sqlalchemy import Connection, Engine, column, select, table, text
 
@@ -60,7 +61,11 @@ def transaction(engine: Engine) -> Iterator[Connection]:
             raise
         # There psycopg returns text as bytes, and SQLAlchemy fails to read the server's version.
         raise SchemaError(NOT_UTF8.format("SQL_ASCII")) from None
-    with connection:
+    with connection, ExitStack() as restore:
+        # Prepare nothing, so that this works behind any pooler, however the engine is set up.
+        driver: Any = connection.connection.driver_connection
+        restore.callback(setattr, driver, "prepare_threshold", driver.prepare_threshold)
+        driver.prepare_threshold = None
         connection.execution_options(isolation_level="READ COMMITTED", schema_translate_map=None)
         with connection.begin():
             yield connection

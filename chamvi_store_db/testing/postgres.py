@@ -115,6 +115,8 @@ class Postgres:
     def url(self, database: str = "postgres", *, tcp: bool = False) -> str:
         """A `postgresql+psycopg://` URL, over the unix socket unless `tcp` is set."""
         url = URL.create("postgresql+psycopg", self.user, database=database)
+        if tcp and not self._settings["listen_addresses"]:  # that port would be some other server's
+            raise PostgresError("this server listens on no port: create it with tcp=True")
         if tcp:
             url = url.set(host="127.0.0.1", port=self.port, password=self.password)
         else:
