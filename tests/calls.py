@@ -19,6 +19,7 @@ from chamvi_store_db import (
     Usage,
     create_memory_store,
 )
+from chamvi_store_db.records import TERMINAL
 from chamvi_store_db.testing.contract import samples
 from chamvi_store_db.testing.contract.samples import at, make_identity, make_run, make_source
 
@@ -58,14 +59,14 @@ RUN_IDS, AGENTS, KEYS = ["a", "B", "c", "é", "e"], ["support", "Billing"], ["k"
 IDENTITIES = [make_identity(), make_identity("other")]
 SCOPES = [create_memory_store().conversations.resolve(identity) for identity in IDENTITIES]
 
-run_ids, agents, keys = one(*RUN_IDS * 4, "a\0"), one(*AGENTS, AGENTS[0]), one(*KEYS * 4, "k\0")
+run_ids, agents, keys = one(*RUN_IDS * 9, "a\0"), one(*AGENTS, AGENTS[0]), one(*KEYS * 9, "k\0")
 owners, statuses, small = one("w1", "w2"), one(*RunStatus), st.integers(0, 3)
-times = st.integers(-2, 20).map(at)
-spans = one(1, 2, 5, 5, 30, 30, 0).map(lambda seconds: timedelta(seconds=seconds))
+times = one(0, 1, -1, 3, 5, 8, 13, 21, 60).map(at)
+spans = one(*[5, 30, 1, 2] * 5, 0).map(lambda seconds: timedelta(seconds=seconds))
 values = one(None, 1, 1.0, True, "a\0", [1], {"a": 1}, {"a": 1.0, "b": None}, {"b": True}, {"a": b"x"})
-identities = one(*IDENTITIES, IDENTITIES[0], IDENTITIES[0])
+identities = one(*IDENTITIES[:1] * 6, IDENTITIES[1])
 concurrency_keys = one(None, "x", "x", "y")
-waits = st.builds(samples.make_wait, one("p", "p", "q"), expires_at=times)
+waits = st.builds(samples.make_wait, one("p", "p", "q"), expires_at=one(600, 600, 21, 5).map(at))
 claims = st.none() | st.builds(Claim, owners, times)
 bindings = st.none() | st.builds(ConversationBinding, one(*SCOPES), st.just("hi"))
 triggers = st.builds(
@@ -100,12 +101,19 @@ limits = st.builds(
     retention=one(2, 9, 99).map(lambda seconds: timedelta(seconds=seconds)),
     max_stored_items=one(1, 3, 99),
 )
-texts = one("a", "éé", "two\nlines", "a", "éé", "")
-recent = one(1, 1, 1, 2, 3)
+texts = one(*["a", "éé", "two\nlines"] * 5, "")
+recent = one(1, 1, 1, 1, 2, 3)
 
 
 def claimed(side, age):
-    return side.claimed[-age] if len(side.claimed) >= age else make_run(claim=Claim("nobody", at(0)))
+    """One of the claims that still stand if there are enough, else one that has been lost."""
+    owners = {run.claim.owner for run in side.store.runs.find(status="running").data if run.claim}
+    runs = sorted(side.claimed, key=lambda run: run.claim.owner in owners)
+    return runs[-age] if len(runs) >= age else make_run(claim=Claim("nobody", at(0)))
+
+
+def a_waiting_run(side):
+    return next((run.id for run in side.store.runs.find(status="waiting").data), "a")
 
 
 def of_claimed(side, age, record):
@@ -139,8 +147,8 @@ def progress(age):
     )
 
 
-scopes = live(scope, identities, one(0, 0, 0, 0, 0, 1))
-speakers = st.one_of(live(turn_owner), live(turn_owner), live(turn_owner), run_ids)
+scopes = live(scope, identities, one(*[0] * 12, 1))
+speakers = one(*[Live(turn_owner, ())] * 12, *RUN_IDS[:2])
 operation = {"id": one(*"123456"), "input_hash": one("h", "h", "h", "other")}
 operations = st.builds(
     samples.make_set_note, one(*"kKé"), texts, expires_at=st.none() | times, **operation
@@ -162,12 +170,19 @@ RUNS = [
 ]
 QUEUE = [
     call("queue.enqueue", queued_runs, scope=keys, key=keys, ttl=spans),
+    call("runs.update", run_ids, required={"status": st.just("queued")}),
     *[call("queue.claim_next", owners, spans, agent=agents | st.lists(agents), limit=small)] * 3,
     *[recent.flatmap(progress)] * 2,
     call("queue.release", live(claimed, recent), delay=spans),
     call("queue.pause", live(claimed, recent), waits),
-    call("queue.finish", live(claimed, recent), statuses, output=values, error=st.just(RunError("a", "b"))),
-    call("queue.resume", live(lambda side, age: claimed(side, age).id, recent), one("p", "p", "q"), values),
+    call(
+        "queue.finish",
+        live(claimed, recent),
+        one(*TERMINAL * 3, "queued"),
+        output=values,
+        error=st.just(RunError("a", "b")),
+    ),
+    call("queue.resume", live(a_waiting_run), one("p", "p", "q"), one("yes", False, 1.0, None)),
     call("queue.cancel", run_ids),
 ]
 DATA = [
@@ -198,7 +213,7 @@ DATA = [
 CHATS = [
     call("conversations.resolve", identities),
     *[call("conversations.begin_turn", scopes, run_ids, texts, limits=limits)] * 3,
-    *[call("conversations.end_turn", scopes, speakers, confirmed_emit_ids=st.lists(one(*"xyz")))] * 2,
+    call("conversations.end_turn", scopes, speakers, confirmed_emit_ids=st.lists(one(*"xyz"))),
     *[
         call(
             "conversations.prepare_emit",

@@ -1,6 +1,7 @@
 """Both stores take the same random calls, and must give the same results and the same errors."""
 
 import os
+from dataclasses import replace
 from datetime import timedelta
 from operator import attrgetter
 
@@ -11,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from chamvi_store_db import ChamviError, create_database_store, create_memory_store
 from chamvi_store_db.testing import ManualClock
-from chamvi_store_db.testing.contract.samples import START
+from chamvi_store_db.testing.contract.samples import START, TTL
 from tests import calls
 from tests.faces import empty
 from tests.strategies import SEEDED
@@ -58,12 +59,15 @@ class BothStores(RuleBasedStateMachine):
         memory, database = (side.outcome(call) for side in self.sides)
         assert memory == database, call
 
-    @initialize(runs=st.lists(calls.queued_runs, min_size=3, max_size=6))
+    @initialize(runs=st.tuples(*[calls.queued_runs] * 4))
     def start(self, runs):
-        for run in runs:
-            self.compare(calls.Call("queue.enqueue", (run,), {}))
+        """Begins in mid-work: few random sequences get there from an empty store."""
         for identity in calls.IDENTITIES:
             self.compare(calls.Call("conversations.resolve", (identity,), {}))
+        for id, run in zip(calls.RUN_IDS, runs, strict=False):
+            self.compare(calls.Call("queue.enqueue", (replace(run, id=id),), {"key": id, "ttl": TTL / 10}))
+        self.compare(calls.Call("queue.claim_next", ("w1", TTL), {"limit": 2}))
+        self.compare(calls.Call("conversations.begin_turn", (calls.SCOPES[0], "a", "hi"), {}))
 
     # One rule, because Hypothesis turns rules off at random, and the interesting states need many of them.
     @rule(data=st.data(), seconds=st.sampled_from([0, 0, 0, 0, 1, 2]))

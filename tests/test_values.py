@@ -154,6 +154,14 @@ def test_a_pydantic_model_is_stored_by_alias_without_unset_nones_and_excluded_fi
     assert json.dumps(round_trip(any_store, model)) == json.dumps(form)
 
 
+def test_a_nested_exclusion_leaves_out_only_the_inner_field(any_store):
+    class Outer(Holder):
+        __api_exclude__ = {"value": {0: {"left"}}}
+
+    model = Outer(value=[{"left": 1, "kept": 2}, {"left": 3}, Part()])
+    assert round_trip(any_store, model) == {"value": [{"kept": 2}, {"left": 3}, {"type": "text"}]}
+
+
 @pytest.mark.parametrize("bad", [float("nan"), float("inf"), object(), {1: "a", "1": "b"}, iter([1])])
 def test_a_pydantic_model_cannot_smuggle_in_what_has_no_json_form(any_store, bad):
     with pytest.raises(ValidationError, match=r"output\[0\]"):

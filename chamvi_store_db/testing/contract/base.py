@@ -68,10 +68,9 @@ class Cases:
     def take(self, id: str = "run", **fields: Any) -> Run:
         """Adds a run and claims it through the queue."""
         self.add(id, **fields)
-        run: Run
-        [run] = self.queue.claim_next("worker", TTL)
-        assert run.id == id
-        return run
+        taken: list[Run] = self.queue.claim_next("worker", TTL)
+        assert ids(taken) == [id]
+        return taken[0]
 
     def contents(self) -> object:
         """What is stored under the names that the samples and the cases use."""
