@@ -39,7 +39,7 @@ def encode_trigger(trigger: Any, field: str) -> str:
     return f'{head[:-1]},"payload":{values.encode(trigger.payload, f"{field}.payload")}}}'
 
 
-def decode(text: str, kind: type[T]) -> T:
+def decode(text: values.Text, kind: type[T]) -> T:
     record: T = _read(kind, values.decode(text))
     return record
 

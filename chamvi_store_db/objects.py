@@ -41,21 +41,35 @@ def is_pydantic(value: object) -> bool:
     return hasattr(type(value), "__pydantic_serializer__")
 
 
-def split_fields(model: Any) -> tuple[dict[str, Any], list[str]]:
-    """The fields of a pydantic object that are stored, and the names of those that are left out."""
+def split_fields(model: Any) -> tuple[dict[str, Any], dict[Any, Any]]:
+    """The fields of a pydantic object that are stored, and what it leaves out, as pydantic's `exclude`."""
     if dataclasses.is_dataclass(model):
-        return simplify(model), []
+        return simplify(model), {}
     values, given = vars(model), model.model_fields_set
-    hidden = getattr(model, "__api_exclude__", None) or ()
+    hidden = _as_tree(getattr(model, "__api_exclude__", None) or ())
     kept = {
         name: values[name]
         for name, field in type(model).model_fields.items()
         if name in values and not field.exclude and (values[name] is not None or name in given)
     }
     kept.update(model.model_extra or ())
-    for name in hidden:
-        kept.pop(name, None)
-    return kept, [*hidden, *(name for name in values if name not in kept)]
+    kept = {name: value for name, value in kept.items() if hidden.get(name) is not True}
+    return kept, hidden | {name: True for name in values if name not in kept}
+
+
+def _as_tree(exclude: Any) -> dict[Any, Any]:
+    """Pydantic's `exclude`, which is names or a nested mapping, as nested dicts that end in `True`."""
+    if not isinstance(exclude, Mapping):
+        return dict.fromkeys(exclude, True)
+    return {
+        name: True if below in (True, ...) else _as_tree(below) for name, below in exclude.items() if below
+    }
+
+
+def _merged(first: Any, second: Any) -> Any:
+    if first is True or second is True:
+        return True
+    return first | {name: _merged(first.get(name, {}), below) for name, below in second.items()}
 
 
 def dump_pydantic(model: Any) -> Any:
@@ -69,16 +83,15 @@ def dump_pydantic(model: Any) -> Any:
 
 def _left_out(value: Any) -> dict[Any, Any]:
     """Pydantic's nested `exclude` argument for every model at or below `value`."""
-    names: list[str] = []
+    exclude: dict[Any, Any] = {}
     if is_pydantic(value):
         if getattr(value, "__pydantic_root_model__", False):
             return _left_out(value.root)
-        value, names = split_fields(value)
+        value, exclude = split_fields(value)
     elif not isinstance(value, list | dict):
         value = simplify(value)
-    exclude: dict[Any, Any] = dict.fromkeys(names, True)
     if isinstance(value, list | dict):
         for key, child in value.items() if isinstance(value, dict) else enumerate(value):
             if not (child is None or type(child) is str) and (below := _left_out(child)):
-                exclude[key] = below
+                exclude[key] = _merged(exclude.get(key, {}), below)
     return exclude

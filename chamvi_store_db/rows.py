@@ -210,7 +210,7 @@ def checkpoint_row(checkpoint: Checkpoint) -> Row:
     }
 
 
-def to_checkpoint(row: Row, chunks: list[str]) -> Checkpoint:
+def to_checkpoint(row: Row, chunks: list[values.Text]) -> Checkpoint:
     messages: list[Any] = []
     for chunk in chunks:
         messages += values.decode(chunk)

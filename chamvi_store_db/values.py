@@ -2,13 +2,16 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sized
 from typing import Any, Final
 
 import msgspec
 
 from chamvi_store_db import limits, objects
 from chamvi_store_db.errors import ValidationError
+
+Text = str | bytes
+"""Encoded JSON. The database gives UTF-8, which decodes in a third of the time that a `str` takes."""
 
 TOO_LARGE: Final = f"is larger than {limits.VALUE_BYTES // 2**20} MiB as JSON"
 _TOO_DEEP: Final = f"is nested more than {limits.VALUE_DEPTH} levels deep"
@@ -53,14 +56,14 @@ def dump(plain: object) -> bytes:
         return text.encode(errors="backslashreplace")
 
 
-def decode(text: str) -> Any:
+def decode(text: Text) -> Any:
     try:
         return _decode(text)
     except msgspec.DecodeError:  # an escaped lone surrogate, or an integer of the greatest length
         return json.loads(text)
 
 
-def decode_optional(text: str | None) -> Any:
+def decode_optional(text: Text | None) -> Any:
     return None if text is None else decode(text)
 
 
@@ -217,5 +220,9 @@ class _Walk:
         if simple is not NotImplemented:
             return simple
         if self.lenient and not isinstance(value, Iterator):  # dumping would use an iterator up
-            return None
+            if isinstance(value, Sized) and len(value) > limits.VALUE_BYTES:
+                raise _RefusalError(TOO_LARGE)
+            if isinstance(value, bytes | bytearray):
+                return value.decode("latin-1")
+            return list(value) if isinstance(value, Collection) else None
         raise _RefusalError(f"is of type {type(value).__name__}, which has no JSON form")

@@ -31,8 +31,8 @@ def unknown_scope() -> ValidationError:
 
 
 def text(value: object, field: str, most_bytes: int, most: int = limits.FREE_TEXT) -> str:
-    value = limits.text(value, field, most)
-    if not value or len(value) > most_bytes or len(value.encode()) > most_bytes:
+    value = limits.string(value, field)
+    if not 0 < len(value) <= most_bytes or len(limits.text(value, field, most).encode()) > most_bytes:
         raise invalid(field, f"must be 1 to {most_bytes:,} bytes of UTF-8")
     return value
 

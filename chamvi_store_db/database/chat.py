@@ -9,7 +9,7 @@ from chamvi_store_db.database.base import DatabaseRole
 from chamvi_store_db.database.executor import Database
 from chamvi_store_db.database.link import Tuples
 from chamvi_store_db.database.sql import Statement
-from chamvi_store_db.roles.chat import RECEIPT_IDENTITY, Chat, ChatAccess, NoteState, Part, Survey
+from chamvi_store_db.roles.chat import RECEIPT_IDENTITY, Chat, ChatAccess, Lock, NoteState, Part, Survey
 from chamvi_store_db.rows import Row, utc
 
 
@@ -82,6 +82,6 @@ class DatabaseChat(Chat):
 
 
 class DatabaseChatAccess(DatabaseRole, ChatAccess):
-    def _lock_chat(self, scope_id: str, *, exclusive: bool = False) -> Chat | None:
-        row = self._db.row(statements.lock(exclusive), {"scope_id": scope_id})
+    def _lock_chat(self, scope_id: str, lock: Lock = "write") -> Chat | None:
+        row = self._db.row(statements.lock(lock), {"scope_id": scope_id})
         return None if row is None else DatabaseChat(self._db, row)

@@ -45,7 +45,7 @@ from chamvi_store_db.database.sql import (
     write,
 )
 from chamvi_store_db.database.steps import locked_run
-from chamvi_store_db.roles.chat import NO_IDENTITY, NO_TURN, RECEIPT_IDENTITY
+from chamvi_store_db.roles.chat import NO_IDENTITY, NO_TURN, RECEIPT_IDENTITY, Lock
 
 CUTOFF: Final = time_param("cutoff")
 CHAT_COLUMNS: Final = [CHATS.c[name] for name in ("id", *IDENTITY_FIELDS, "generation", "active_run_id")]
@@ -64,9 +64,10 @@ def in_scope(table: Table) -> list[Sql]:
 
 
 @variants()
-def lock(exclusive: bool) -> Any:
+def lock(mode: Lock) -> Any:
     """FOR NO KEY UPDATE orders the writers of one chat, without holding up the binding of runs to it."""
-    return select(*CHAT_COLUMNS).where(THIS_CHAT).with_for_update(key_share=not exclusive)
+    query = select(*CHAT_COLUMNS).where(THIS_CHAT)
+    return query if mode == "none" else query.with_for_update(key_share=mode == "write")
 
 
 def _survey() -> Any:

@@ -2,7 +2,7 @@
 
 from typing import Any, Final, NamedTuple
 
-from sqlalchemy import CTE, Text, cast, delete, literal, select, update
+from sqlalchemy import CTE, delete, literal, select, update
 from sqlalchemy.dialects.postgresql import insert
 
 from chamvi_store_db.database.base import DatabaseRole, known_scope, scope_gate
@@ -14,6 +14,7 @@ from chamvi_store_db.database.sql import (
     param,
     params,
     read,
+    readable,
     readables,
     variants,
 )
@@ -82,7 +83,7 @@ def _save(shape: SaveShape) -> Any:
 
 def _get() -> Any:
     same_epoch = (MESSAGES.c.run_id == CHECKPOINTS.c.run_id, MESSAGES.c.epoch == CHECKPOINTS.c.epoch)
-    chunks = select(cast(MESSAGES.c.messages, Text)).where(*same_epoch).order_by(MESSAGES.c.position)
+    chunks = select(readable(MESSAGES.c.messages)).where(*same_epoch).order_by(MESSAGES.c.position)
     return select(*readables(CHECKPOINTS), array_of(chunks).label("chunks")).where(
         *matches(CHECKPOINTS, "run_id")
     )

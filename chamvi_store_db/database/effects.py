@@ -19,6 +19,6 @@ class DatabaseEffectRepository(DatabaseRole, Effects):
     def _insert(self, row: Row) -> bool:
         return bool(self._db.run(_INSERT, row))
 
-    def _get(self, key: str | None) -> str | None:
-        text: str | None = self._db.value(_GET, {"key": key})
+    def _get(self, key: str | None) -> bytes | None:
+        text: bytes | None = self._db.value(_GET, {"key": key})
         return text

@@ -3,8 +3,9 @@
 import logging
 import secrets
 import select
-from collections.abc import Mapping
-from typing import Any, Final, cast
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Final
 
 import psycopg
 from sqlalchemy import Connection, Engine, PoolProxiedConnection
@@ -15,48 +16,11 @@ from chamvi_store_db.database.sql import Compiled
 
 Tuples = list[tuple[Any, ...]]
 
+_MOST_CURSORS: Final = 200
 # Subclasses that the driver sends as it would their bases, and that SQLAlchemy's log cannot show.
 _UNPRINTABLE: Final = {
     kind: type("Hidden", (kind,), {"__repr__": lambda _: "<hidden>"}) for kind in (str, bytes, list)
 }
-
-
-class Link:
-    """`handle` is SQLAlchemy's `Connection`, or the pool's bare connection when nothing is listening."""
-
-    __slots__ = ("driver", "handle", "pooled")
-
-    def __init__(self, handle: Connection | PoolProxiedConnection) -> None:
-        self.handle = handle
-        self.pooled: Any = handle.connection if isinstance(handle, Connection) else handle
-        self.driver = cast(Any, self.pooled.driver_connection)
-        if "chamvi" not in self.pooled.info:
-            self.pooled.info["chamvi"] = True
-            # psycopg numbers prepared statements from 0 on every connection. Behind a pooler that does
-            # not track them, one client would then run another's statement instead of getting an error.
-            self.driver._prepared._prepared_idx += secrets.randbits(62)
-
-    def fetch(self, sql: Compiled, params: Mapping[str, Any]) -> Tuples:
-        try:
-            if isinstance(self.handle, Connection):
-                return _through_sqlalchemy(self.handle, sql, params)
-            arguments = [params[name] for name in sql.parameters]
-            if isinstance(self.driver, psycopg.AsyncConnection):
-                return await_only(_fetch_async(self.driver, sql, arguments))
-            cursor = psycopg.RawCursor(self.driver).execute(sql.numbered, arguments, binary=True)
-            return cursor.fetchall() if sql.columns else []
-        except failures.DRIVER_ERRORS as error:
-            failure = failures.translate(error, sql.schema, lost=self.driver.closed)
-        raise failure
-
-    def has_unread_input(self) -> bool:
-        """True of an idle connection that the server has closed. Costs no round trip."""
-        socket = self.driver.pgconn.socket
-        if not hasattr(select, "poll"):  # Windows; elsewhere, select() fails on high descriptors
-            return bool(select.select([socket], [], [], 0)[0])
-        poll = select.poll()
-        poll.register(socket, select.POLLIN)
-        return bool(poll.poll(0))
 
 
 def is_observed(engine: Engine) -> bool:
@@ -67,8 +31,72 @@ def is_observed(engine: Engine) -> bool:
     return engine._has_events or engine.dialect._has_events or engine.logger.isEnabledFor(logging.INFO)
 
 
-async def _fetch_async(driver: psycopg.AsyncConnection[Any], sql: Compiled, arguments: list[Any]) -> Tuples:
-    cursor = await psycopg.AsyncRawCursor(driver).execute(sql.numbered, arguments, binary=True)
+class Wire:
+    """A psycopg connection, and what the store keeps for it between calls."""
+
+    def __init__(self, driver: Any) -> None:
+        self.driver = driver
+        self.has_unread_input = _poller(driver.pgconn.socket)
+        """True of an idle connection that the server has closed. It costs no round trip."""
+        self._is_async = isinstance(driver, psycopg.AsyncConnection)
+        self._cursors: dict[bytes, Any] = {}
+        # psycopg numbers prepared statements from 0 on every connection. Behind a pooler that does not
+        # track them, one client would then run another's statement instead of getting an error.
+        driver._prepared._prepared_idx += secrets.randbits(62)
+
+    def fetch(self, sql: Compiled, params: Mapping[str, Any]) -> Tuples:
+        # A cursor that runs the same statement again keeps its adapters, which saves a third of a read.
+        cursor = self._cursors.get(sql.numbered) or self._new_cursor(sql)
+        arguments = [params[name] for name in sql.parameters]
+        try:
+            if self._is_async:
+                return await_only(_fetch_async(cursor, sql, arguments))
+            cursor.execute(sql.numbered, arguments, binary=True)
+            return cursor.fetchall() if sql.columns else []
+        finally:  # an idle cursor must not hold on to values, which can be large
+            cursor._query = None
+            if cursor.pgresult is not None:
+                cursor.pgresult.clear()
+
+    def _new_cursor(self, sql: Compiled) -> Any:
+        if len(self._cursors) >= _MOST_CURSORS:
+            self._cursors.clear()
+        kind: Any = psycopg.AsyncRawCursor if self._is_async else psycopg.RawCursor
+        return self._cursors.setdefault(sql.numbered, kind(self.driver))
+
+
+class Link:
+    """`handle` is SQLAlchemy's `Connection`, or the pool's bare connection when nothing is listening."""
+
+    __slots__ = ("driver", "handle", "pooled", "wire")
+
+    def __init__(self, handle: Connection | PoolProxiedConnection) -> None:
+        self.handle = handle
+        self.pooled: Any = handle.connection if isinstance(handle, Connection) else handle
+        info = self.pooled.info  # which the pool clears when it reconnects
+        self.wire: Wire = info.get(Wire) or info.setdefault(Wire, Wire(self.pooled.driver_connection))
+        self.driver = self.wire.driver
+
+    def fetch(self, sql: Compiled, params: Mapping[str, Any]) -> Tuples:
+        try:
+            if isinstance(self.handle, Connection):
+                return _through_sqlalchemy(self.handle, sql, params)
+            return self.wire.fetch(sql, params)
+        except failures.DRIVER_ERRORS as error:
+            failure = failures.translate(error, sql.schema, lost=self.driver.closed)
+        raise failure
+
+
+def _poller(socket: int) -> Callable[[], object]:
+    if not hasattr(select, "poll"):  # Windows; elsewhere, select() fails on high descriptors
+        return lambda: select.select([socket], [], [], 0)[0]
+    poll = select.poll()
+    poll.register(socket, select.POLLIN)
+    return partial(poll.poll, 0)
+
+
+async def _fetch_async(cursor: psycopg.AsyncRawCursor[Any], sql: Compiled, arguments: list[Any]) -> Tuples:
+    await cursor.execute(sql.numbered, arguments, binary=True)
     return await cursor.fetchall() if sql.columns else []
 
 

@@ -53,7 +53,7 @@ class Loan:
         driver, settings = link.driver, link.pooled.dbapi_connection
         self._before: tuple[bool, Any] = driver.autocommit, driver.isolation_level
         try:
-            if link.has_unread_input():
+            if link.wire.has_unread_input():
                 settings.set_autocommit(True)
                 link.fetch(compiled(_PING, None), {})
             settings.set_autocommit(self._autocommit)

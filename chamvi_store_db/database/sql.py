@@ -13,6 +13,7 @@ from sqlalchemy import (
     ColumnElement,
     DateTime,
     FromClause,
+    LargeBinary,
     Select,
     String,
     Table,
@@ -166,11 +167,11 @@ def matches(table: FromClause, *names: str) -> list[Sql]:
 def readable(column: Sql) -> Sql:
     """A column as the store reads it.
 
-    JSON comes as text, out of reach of the application's loaders. Times come in UTC, because the year
+    JSON comes as bytes, out of reach of the application's loaders. Times come in UTC, because the year
     9999 overflows in a session east of Greenwich.
     """
     if isinstance(column.type, JSON):
-        return cast(column, Text).label(column.name)
+        return func.convert_to(cast(column, Text), "UTF8", type_=LargeBinary).label(column.name)
     if isinstance(column.type, DateTime):
         return func.timezone("UTC", column).label(column.name)
     return column

@@ -67,8 +67,8 @@ class DatabaseStateRepository(DatabaseRole, State):
     def _delete(self, agent: str | None, key: str | None) -> None:
         self._db.run(_DELETE, {"agent": agent, "key": key})
 
-    def _get(self, agent: str | None, key: str | None) -> str | None:
-        text: str | None = self._db.value(_GET, {"agent": agent, "key": key})
+    def _get(self, agent: str | None, key: str | None) -> bytes | None:
+        text: bytes | None = self._db.value(_GET, {"agent": agent, "key": key})
         return text
 
     def _get_many(self, agent: str | None, keys: list[str]) -> Pairs:

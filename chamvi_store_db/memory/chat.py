@@ -10,6 +10,7 @@ from chamvi_store_db.roles.chat import (
     RECEIPT_IDENTITY,
     Chat,
     ChatAccess,
+    Lock,
     NoteState,
     Part,
     Survey,
@@ -146,6 +147,6 @@ class MemoryChat(Chat):
 
 
 class MemoryChatAccess(MemoryRole, ChatAccess):
-    def _lock_chat(self, scope_id: str, *, exclusive: bool = False) -> Chat | None:
+    def _lock_chat(self, scope_id: str, lock: Lock = "write") -> Chat | None:
         chat = self._data.chats.get(scope_id)
         return None if chat is None else MemoryChat(self._data, chat)

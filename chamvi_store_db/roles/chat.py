@@ -10,6 +10,7 @@ from chamvi_store_db.roles.base import Role
 from chamvi_store_db.rows import Row
 
 Part = Literal["items", "notes", "receipts", "identity"]
+Lock = Literal["none", "write", "exclusive"]
 
 NO_TURN: Final = dict.fromkeys(
     (
@@ -120,5 +121,5 @@ class Chat(ABC):
 
 class ChatAccess(Role):
     @abstractmethod
-    def _lock_chat(self, scope_id: str, *, exclusive: bool = False) -> Chat | None:
+    def _lock_chat(self, scope_id: str, lock: Lock = "write") -> Chat | None:
         """Call it inside `_atomically`. `exclusive` also keeps runs from being bound to the chat."""

@@ -31,7 +31,7 @@ from chamvi_store_db.errors import InvalidRunStateError, invalid
 from chamvi_store_db.records import Page
 from chamvi_store_db.repositories import ConversationRepository
 from chamvi_store_db.roles import turns
-from chamvi_store_db.roles.chat import Chat, ChatAccess
+from chamvi_store_db.roles.chat import Chat, ChatAccess, Lock
 from chamvi_store_db.rows import Row
 
 T = TypeVar("T")
@@ -173,10 +173,12 @@ class Conversations(ChatAccess, ConversationRepository):
         now = self._now()
         cutoff = turns.cutoff(now, limits)
         items = notes = 0
+
+        def trim(chat: Chat | None) -> tuple[int, int]:
+            return turns.prune(chat, limits, self._now(), dry_run) if chat else (0, 0)
+
         for scope_id in self._untidy(cutoff, now, limits.max_stored_items):
-            gone = self._locked(
-                scope_id, lambda chat: turns.prune(chat, limits, self._now(), dry_run) if chat else (0, 0)
-            )
+            gone = self._locked(scope_id, trim, "none" if dry_run else "write")
             items, notes = items + gone[0], notes + gone[1]
         return PruneResult(
             items, notes, self._prune_receipts(cutoff, is_settled, dry_run) if is_settled else 0
@@ -204,9 +206,9 @@ class Conversations(ChatAccess, ConversationRepository):
             raise first_error
         return removed
 
-    def _locked(self, scope_id: str, work: Callable[[Chat | None], T]) -> T:
+    def _locked(self, scope_id: str, work: Callable[[Chat | None], T], lock: Lock = "write") -> T:
         def with_lock(repository: Self) -> T:
-            chat = repository._lock_chat(scope_id)
+            chat = repository._lock_chat(scope_id, lock)
             return work(None if chat is None or chat.erased else chat)
 
         return self._atomically(with_lock)

@@ -52,7 +52,7 @@ class Retention(ChatAccess):
         scope_id = hashes.digest(checks.identity(identity))
 
         def work(repository: Self) -> int:
-            chat = repository._lock_chat(scope_id, exclusive=True)
+            chat = repository._lock_chat(scope_id, "exclusive")
             if chat is None or chat.erased:
                 return 0
             if chat.owner is not None:

@@ -45,7 +45,7 @@ class State(Role, StateRepository):
     def find_many(self, agent: str, keys: Collection[str]) -> dict[str, Any]:
         """The values of those keys that are stored, in the order given, from one snapshot."""
         wanted = limits.lookups(keys, "keys", limits.KEY)
-        texts = dict(self._get_many(_agent(agent), wanted))
+        texts: dict[str, values.Text] = dict(self._get_many(_agent(agent), wanted))
         return {key: values.decode(texts[key]) for key in wanted if key in texts}
 
     def find(self, agent: str, *, limit: int | None = None, offset: int = 0) -> list[StateEntry]:
@@ -92,7 +92,7 @@ class State(Role, StateRepository):
     def _delete(self, agent: str | None, key: str | None) -> None: ...
 
     @abstractmethod
-    def _get(self, agent: str | None, key: str | None) -> str | None: ...
+    def _get(self, agent: str | None, key: str | None) -> values.Text | None: ...
 
     @abstractmethod
     def _get_many(self, agent: str | None, keys: list[str]) -> Pairs: ...
