@@ -38,9 +38,12 @@ from chamvi_store_db.database.sql import (
 from chamvi_store_db.records import UNFINISHED
 from chamvi_store_db.roles.queue import STARTED
 
+# Hidden from the planner, which would otherwise prefer to plan each call anew, at three times the cost.
+_NOW = select(NOW).scalar_subquery()
+
 
 def _unclaimed(run: FromClause) -> Sql:
-    return or_(run.c.claim_expires_at.is_(None), run.c.claim_expires_at <= NOW)
+    return or_(run.c.claim_expires_at.is_(None), run.c.claim_expires_at <= _NOW)
 
 
 def _ready(run: FromClause) -> Sql:
@@ -48,7 +51,7 @@ def _ready(run: FromClause) -> Sql:
 
 
 def _timed(run: FromClause) -> Sql:
-    return and_(run.c.status.in_(UNFINISHED), run.c.available_at <= NOW)
+    return and_(run.c.status.in_(UNFINISHED), run.c.available_at <= _NOW)
 
 
 def _is_due(run: FromClause) -> Sql:

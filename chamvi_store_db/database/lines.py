@@ -1,8 +1,9 @@
 """The line for one concurrency key: its active runs, then its queued ones by age."""
 
+from collections.abc import Callable
 from typing import Any, Final
 
-from sqlalchemy import FromClause, Select, func, select, true
+from sqlalchemy import FromClause, Select, case, null, select, true
 
 from chamvi_store_db.database.sql import RUNS, Sql
 from chamvi_store_db.records import UNFINISHED
@@ -28,13 +29,14 @@ def is_long(agent: Sql, key: Sql) -> Sql:
     return line(agent, key)[1].offset(LONG_LINE - 1).limit(1).scalar_subquery().is_not(None)
 
 
-def next_active(agent: Sql, key: Sql, is_due: Any) -> Sql:
-    """Of the active runs, the one that holds the key, or else the one that has been due longest."""
+def next_active(agent: Sql, key: Sql, is_due: Callable[[FromClause], Sql]) -> Sql:
+    """The first active run that is due, or NULL while a run holds the key."""
     run, query = line(agent, key)
-    return (
-        query.where((run.c.status == "queued").self_group().op("<")(true()), run.c.holds_key | is_due(run))
-        .order_by(None)
-        .order_by(run.c.holds_key.desc(), func.coalesce(run.c.available_at, run.c.created_at), run.c.id)
-        .limit(1)
-        .scalar_subquery()
+    # The CASE keeps the estimated cost low and steady. A high one would make the server use its JIT compiler.
+    due = query.where((run.c.status == "queued").self_group().op("<")(true()), case((is_due(run), true())))
+    holder = RUNS.alias()
+    held = select(true()).where(holder.c.agent == agent, holder.c.concurrency_key == key, holder.c.holds_key)
+    return case(
+        (held.correlate_except(holder).limit(1).scalar_subquery(), null()),
+        else_=due.limit(1).scalar_subquery(),
     )

@@ -2,20 +2,25 @@
 
 from typing import Any
 
-from sqlalchemy import delete, func, select
+from sqlalchemy import BigInteger, FromClause, Select, bindparam, delete, func, select, union_all
 
+from chamvi_store_db import limits
 from chamvi_store_db.database.base import DatabaseRole
 from chamvi_store_db.database.sql import (
     DOCUMENTS,
     LIMIT,
     OFFSET,
     STATE,
+    Sql,
     among,
     array_param,
+    count,
     matches,
     param,
     read,
     readable,
+    readables,
+    unindexed,
     upsert,
     variants,
     write,
@@ -35,15 +40,36 @@ def _entries() -> Any:
     return select(STATE.c.key, readable(STATE.c.value)).where(*matches(STATE, "agent"))
 
 
+def _filter(doc: FromClause, by_value: bool, by_absence: bool) -> list[Sql]:
+    where = [doc.c.fields.contains(param(doc.c.fields))] if by_value else []
+    if by_absence:  # NULL, so no match, for a document that is not an object
+        where.append(~doc.c.field_names.overlap(param(doc.c.field_names, "absent")))
+    return where
+
+
+def _by_id(doc: FromClause, *where: Sql) -> Select[Any]:
+    return select(doc.c.id, doc.c.doc).where(*where).order_by(doc.c.id).limit(LIMIT)
+
+
 @variants(reads=True)
 def _list_documents(by_value: bool, by_absence: bool) -> Any:
-    doc = DOCUMENTS.c
-    query = select(doc.id, readable(doc.doc)).where(*matches(DOCUMENTS, "agent", "collection"))
+    """A common value is found by walking in order, and a rare one through the GIN index.
+
+    The planner cannot tell which it has, and the wrong guess reads the whole collection. So this walks a
+    short way, and asks the index only if that did not fill the page.
+    """
+    here, wanted = matches(DOCUMENTS, "agent", "collection"), _filter(DOCUMENTS, by_value, by_absence)
+    found: Any = _by_id(DOCUMENTS, *here, *wanted)
     if by_value:
-        query = query.where(doc.fields.contains(param(doc.fields)))
-    if by_absence:  # NULL, so no match, for a document that is not an object
-        query = query.where(~doc.field_names.overlap(param(doc.field_names, "absent")))
-    return query.order_by(doc.id).limit(LIMIT)
+        reach = bindparam("reach", type_=BigInteger)
+        walked = select(DOCUMENTS).where(*here).order_by(DOCUMENTS.c.id).limit(reach).subquery("walked")
+        near = _by_id(walked, *_filter(walked, by_value, by_absence)).cte("near")
+        filled = count(near).correlate(None) == LIMIT
+        found = union_all(
+            select(near).where(filled), _by_id(DOCUMENTS, *map(unindexed, here), *wanted, ~filled)
+        )
+    page = found.subquery("page")
+    return select(*readables(page)).order_by(page.c.id)
 
 
 _SET = write(lambda: upsert(STATE))
@@ -94,4 +120,5 @@ class DatabaseStateRepository(DatabaseRole, State):
             "absent": absent,
             "limit": limit,
         }
+        values["reach"] = 0 if limit > limits.INT32 else min(100 + 20 * limit, 2000 + 2 * limit)
         return self._db.run(_list_documents(bool(fields), bool(absent)), values)

@@ -7,7 +7,6 @@ from chamvi_store_db import limits
 from chamvi_store_db.changes import passes
 from chamvi_store_db.memory.base import locked
 from chamvi_store_db.memory.expiring import live
-from chamvi_store_db.memory.run_table import due_order
 from chamvi_store_db.memory.runs import MemoryCheckpointAccess, MemoryRunAccess
 from chamvi_store_db.records import IdempotencyClaim
 from chamvi_store_db.roles.queue import ADVANCED, STARTED, Queue, Turn
@@ -58,10 +57,9 @@ class MemoryQueue(MemoryRunAccess, MemoryCheckpointAccess, Queue):
     def _may_take_key(self, row: Row, now: datetime) -> bool:
         if row["concurrency_key"] is None or row["holds_key"] or row["status"] == "queued":
             return True
-        rivals = [
-            other for other in self._data.runs.active_beside(row) if other["holds_key"] or _is_due(other, now)
-        ]
-        return row is min(rivals, key=lambda other: (not other["holds_key"], due_order(other)))
+        rivals = self._data.runs.active_beside(row)
+        held = any(other["holds_key"] for other in rivals)
+        return not held and row is next(other for other in rivals if _is_due(other, now))
 
     @locked
     def _record(self, turn: Turn, delta: Delta | None) -> Row | None:

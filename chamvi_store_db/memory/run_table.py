@@ -14,7 +14,7 @@ Entry = tuple[Any, ...]
 _ORDERING = ("agent", "status", "concurrency_key", "created_at", "available_at")
 
 
-def due_order(row: Row) -> tuple[datetime, str]:
+def _due_order(row: Row) -> tuple[datetime, str]:
     return row["available_at"] or row["created_at"], row["id"]
 
 
@@ -50,12 +50,12 @@ class RunTable:
         del self.rows[id]
 
     def candidates(self, now: datetime) -> Iterator[Row]:
-        """In `due_order`, the runs whose time has come, less the queued ones that are not first in line."""
+        """Longest due first, the runs whose time has come, less the queued ones that are not first in line."""
         timed = takewhile(lambda entry: entry[0] <= now, self._timed)
         return (self.rows[id] for _, id in heapq.merge(self._ready, timed))
 
     def active_beside(self, row: Row) -> list[Row]:
-        """The active runs with this run's concurrency key."""
+        """The active runs with this run's concurrency key, oldest first."""
         line = self._lines[row["agent"], row["concurrency_key"]]
         return [self.rows[id] for _, _, id in takewhile(lambda entry: not entry[0], line)]
 
@@ -80,6 +80,6 @@ class RunTable:
 
     def _offer(self, row: Row, present: bool) -> None:
         if row["available_at"] is not None:
-            _place(self._timed, due_order(row), present)
+            _place(self._timed, _due_order(row), present)
         elif row["status"] != "waiting":
-            _place(self._ready, due_order(row), present)
+            _place(self._ready, _due_order(row), present)

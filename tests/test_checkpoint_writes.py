@@ -1,0 +1,63 @@
+"""A checkpoint writes only what is new, and a heartbeat touches no index."""
+
+from datetime import timedelta
+
+import pytest
+from sqlalchemy import text
+
+from chamvi_store_db import create_database_store
+from chamvi_store_db.testing.contract.samples import TTL, make_checkpoint, make_run
+from tests.benchmarks.workload import agent_run, flat, transcript
+
+
+def scalar(engine, query):
+    with engine.connect() as connection:
+        return connection.scalar(text(query))
+
+
+def test_the_wal_of_a_long_run_is_in_proportion_to_its_transcript(store, engine):
+    def wal(turns):
+        start = scalar(engine, "SELECT pg_current_wal_insert_lsn() - '0/0'")
+        id = agent_run(store, turns)
+        written = scalar(engine, "SELECT pg_current_wal_insert_lsn() - '0/0'") - start
+        assert store.checkpoints.find_one(id).messages == flat(turns)
+        return written
+
+    turns = transcript(1700, size=500)
+    short, long = wal(turns[:170]), wal(turns)
+    assert long < 13 * short  # its square would be 100 times
+    assert long < 5 * len(str(turns))  # each message is stored twice: as a step, and in the checkpoint
+
+
+@pytest.mark.parametrize("loads", [True, False], ids=["after loading", "without loading"])
+def test_another_process_goes_on_appending(store, engine, loads):
+    store.runs.insert(make_run())
+    messages = flat(transcript(20, size=100))
+    stores = [store, create_database_store(engine), create_database_store(engine)]
+    for index in range(9):
+        messages.append({"turn": index})
+        if loads and index:
+            stores[index % 3].checkpoints.find_one("run")
+        stores[index % 3].checkpoints.save(make_checkpoint(step_index=index, messages=messages))
+    assert store.checkpoints.find_one("run").messages == messages
+    assert scalar(engine, "SELECT array_agg(epoch) FROM chamvi_checkpoint_messages") == [0] * 9
+
+
+def test_replacing_a_transcript_removes_the_old_messages(store, engine):
+    store.runs.insert(make_run())
+    for index in range(5):
+        store.checkpoints.save(make_checkpoint(step_index=index, messages=[index, index + 1]))
+    assert scalar(engine, "SELECT array_agg(messages::text) FROM chamvi_checkpoint_messages") == ["[4,5]"]
+
+
+def test_heartbeats_and_turns_are_hot_updates(store, engine, clock):
+    store.queue.enqueue(make_run(concurrency_key="key"))
+    (run,) = store.queue.claim_next("worker", TTL)
+    hot = text("SELECT pg_stat_get_xact_tuples_hot_updated('chamvi_runs'::regclass)")
+    with engine.begin() as connection:
+        before, queue = connection.scalar(hot), store.using(connection).queue
+        for index in range(3):
+            clock.advance(timedelta(seconds=1))
+            queue.record_progress(run, renew=TTL)
+            queue.record_progress(run, checkpoint=make_checkpoint(step_index=index), renew=TTL)
+        assert connection.scalar(hot) - before == 6
