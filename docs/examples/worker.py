@@ -1,0 +1,1 @@
+../../chamvi_store_db/demo/worker.py
