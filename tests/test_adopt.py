@@ -4,7 +4,6 @@ from datetime import UTC, datetime, timedelta
 
 import psycopg
 import pytest
-from sqlalchemy import NullPool
 
 import chamvi_store_db as api
 from chamvi_store_db.migrations.adoption import adopt
@@ -12,6 +11,7 @@ from chamvi_store_db.testing import ManualClock
 from tests.operators import (
     cli,
     connect,
+    engine_for,
     finish,
     migration_lock,
     role_url,
@@ -28,10 +28,6 @@ HOUR = timedelta(hours=1)
 CHAT = api.ConversationIdentity(
     agent="support", channel="chat", account="main", chat="room-1", audience="direct"
 )
-
-
-def engine_for(url):
-    return api.create_store_engine(url, poolclass=NullPool)
 
 
 def everything(url):

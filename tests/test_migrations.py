@@ -21,6 +21,7 @@ from chamvi_store_db import (
 from chamvi_store_db.migrations import runner
 from tests.operators import (
     connect,
+    engine_for,
     finish,
     migration_lock,
     role_url,
@@ -34,10 +35,6 @@ from tests.operators import (
 
 ALL = list(runner.history())
 OURS = {*metadata.tables, "chamvi_alembic_version"}
-
-
-def engine_for(url, **options):
-    return create_store_engine(url, poolclass=NullPool, **options)
 
 
 def test_an_empty_database_is_migrated_once(empty_url):

@@ -8,6 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import psycopg
+from sqlalchemy import NullPool
+
+from chamvi_store_db import create_store_engine
 
 ROOT = Path(__file__).parents[2]
 LOCK = "hashtextextended('chamvi:migrations', 0)"
@@ -17,6 +20,11 @@ QUOTED_PASSWORD = "p%40ss%25word-marker"
 
 def connect(url):
     return psycopg.connect(url.replace("+psycopg", ""), autocommit=True)
+
+
+def engine_for(url, **options):
+    """An engine that needs no disposing."""
+    return create_store_engine(url, poolclass=NullPool, **options)
 
 
 def sql(url, statement, parameters=None):
