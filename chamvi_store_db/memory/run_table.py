@@ -50,7 +50,7 @@ class RunTable:
         del self.rows[id]
 
     def candidates(self, now: datetime) -> Iterator[Row]:
-        """Longest due first, the runs whose time has come, less the queued ones that are not first in line."""
+        """The runs whose time has come, longest due first. Of a line, only the first can be queued."""
         timed = takewhile(lambda entry: entry[0] <= now, self._timed)
         return (self.rows[id] for _, id in heapq.merge(self._ready, timed))
 
