@@ -62,7 +62,7 @@ def extend(messages: list[Any], hint: Hint) -> Delta | None:
     count, size, _ = hint.head
     if hint.fingerprint is None or not 0 < count <= len(messages):
         return None
-    prints = _Fingerprints(messages, size=size)
+    prints = _Fingerprints(messages, size)
     if prints.of_first(count) != hint.fingerprint:
         return None
     tail = values.encode_bytes(messages[count:], "messages", first_index=count)
@@ -84,8 +84,9 @@ class Encoded:
     def __init__(self, messages: list[Any]) -> None:
         self._text = values.encode_bytes(messages, "messages")
         self._body = memoryview(self._text)[:-1]
+        self.size = len(self._text)
         hasher = hashlib.sha256(self._body)
-        fingerprint = _Fingerprints(messages, size=len(self._text)).of_first(len(messages))
+        fingerprint = _Fingerprints(messages, self.size).of_first(len(messages))
         self._hint = Hint(Head(len(messages), len(self._body), hasher.digest()), fingerprint, hasher)
 
     def replacement(self) -> Delta:
@@ -107,30 +108,33 @@ class _Fingerprints:
     """Digests of the first messages of a list, at a small part of the cost of checking and encoding them.
 
     The pickler is only a fast way to visit values: it tells `1`, `1.0` and `True` and key orders apart,
-    and its output is hashed as it streams, never kept or loaded. Messages go in fixed blocks, so that
-    a longer prefix reuses the work on a shorter one.
+    and its output is hashed as it streams, never kept or loaded. Messages go in fixed blocks and
+    then one by one, so that a longer prefix goes on from the work on a shorter one.
     """
 
     def __init__(self, messages: list[Any], size: int) -> None:
         self.size = size
         self._messages = messages
-        self._done = 0
-        self._spent = 0
-        self._blocks = self._sink = hashlib.sha256()
+        self._in_blocks = self._done = self._spent = 0
+        self._blocks = hashlib.sha256()
+        self._sink = self._blocks.copy()
 
     def of_first(self, count: int) -> bytes | None:
         """`None` if they cannot be visited, or far outgrow `size`, which is what they take as JSON."""
         pickler = _StatePickler(self, protocol=5)
         pickler.fast = True  # no memo, so that equal values give equal bytes however they are shared
         try:
-            self._sink = self._blocks
-            while self._done + _BLOCK <= count:
-                pickler.dump(self._messages[self._done : self._done + _BLOCK])
-                self._done += _BLOCK
-            self._sink = self._blocks.copy()
-            pickler.dump(self._messages[self._done : count])
+            if self._in_blocks + _BLOCK <= count:
+                self._sink = self._blocks
+                while self._in_blocks + _BLOCK <= count:
+                    pickler.dump(self._messages[self._in_blocks : self._in_blocks + _BLOCK])
+                    self._in_blocks += _BLOCK
+                self._sink, self._done = self._blocks.copy(), self._in_blocks
+            for message in self._messages[self._done : count]:
+                pickler.dump(message)
         except Exception:  # encoding the messages will name the cause, if it is a fault
             return None
+        self._done = count
         return self._sink.digest()
 
     def write(self, data: Any) -> None:

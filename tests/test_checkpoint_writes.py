@@ -32,7 +32,7 @@ def test_the_wal_of_a_long_run_is_in_proportion_to_its_transcript(store, engine)
 @pytest.mark.parametrize("loads", [True, False], ids=["after loading", "without loading"])
 def test_another_process_goes_on_appending(store, engine, loads):
     store.runs.insert(make_run())
-    messages = flat(transcript(20, size=100))
+    messages = flat(transcript(20))
     stores = [store, create_database_store(engine), create_database_store(engine)]
     for index in range(9):
         messages.append({"turn": index})

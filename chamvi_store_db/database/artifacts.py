@@ -1,11 +1,27 @@
 """`artifacts` on PostgreSQL."""
 
-from sqlalchemy import select
+from typing import Any, Final
+
+from sqlalchemy import func, literal_column, select, true
 
 from chamvi_store_db.database.base import DatabaseRole
 from chamvi_store_db.database.sql import ARTIFACTS, insert_new, matches, param, read, readables, upsert, write
 from chamvi_store_db.roles.artifacts import REPLACED, Artifacts
 from chamvi_store_db.rows import Row
+
+_SLICE: Final = 2**18
+
+
+def _read() -> Any:
+    """A row for each slice: libpq keeps a buffer of the longest row until the connection closes."""
+    # The concatenation decompresses the bytes once, where each `substr` would.
+    whole = select(ARTIFACTS.c.data.concat(literal_column("''")).label("data")).where(
+        *matches(ARTIFACTS, "id")
+    )
+    data = whole.offset(0).subquery("whole").c.data
+    at = func.generate_series(0, func.length(data), _SLICE).table_valued("at").render_derived("slice").c.at
+    return select(at, func.substr(data, at + 1, _SLICE).label("data")).join_from(data.table, at.table, true())
+
 
 _COLUMNS = readables(ARTIFACTS, "data")
 _INSERT = write(lambda: insert_new(ARTIFACTS))
@@ -22,7 +38,7 @@ _LIST = read(
         .order_by(ARTIFACTS.c.created_at, ARTIFACTS.c.id)
     )
 )
-_READ = read(lambda: select(ARTIFACTS.c.data).where(*matches(ARTIFACTS, "id")))
+_READ = read(_read)
 
 
 class DatabaseArtifactRepository(DatabaseRole, Artifacts):
@@ -39,5 +55,5 @@ class DatabaseArtifactRepository(DatabaseRole, Artifacts):
         return self._db.rows(_LIST, {"run_id": run_id})
 
     def _read(self, id: str | None) -> bytes | None:
-        data: bytes | None = self._db.value(_READ, {"id": id})
-        return data
+        slices = self._db.run(_READ, {"id": id})
+        return b"".join(piece for _, piece in sorted(slices)) if slices else None

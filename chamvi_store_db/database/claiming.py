@@ -22,12 +22,15 @@ from sqlalchemy import (
     update,
 )
 
+from chamvi_store_db import limits
 from chamvi_store_db.database import lines
 from chamvi_store_db.database.changes import RUN_COLUMNS
 from chamvi_store_db.database.sql import (
+    LIMIT,
     NOW,
     RUNS,
     Sql,
+    Statement,
     among,
     array_of,
     array_param,
@@ -40,6 +43,7 @@ from chamvi_store_db.roles.queue import STARTED
 
 # Hidden from the planner, which would otherwise prefer to plan each call anew, at three times the cost.
 _NOW = select(NOW).scalar_subquery()
+_LIMIT = select(LIMIT).scalar_subquery()
 
 
 def _unclaimed(run: FromClause) -> Sql:
@@ -67,24 +71,25 @@ def _may_take_key(run: FromClause) -> Sql:
     )
 
 
-def _first(run: FromClause, due: Sql, limit: int, *where: Sql) -> Select[Any]:
+def _first(run: FromClause, due: Sql, bound: int, *where: Sql) -> Select[Any]:
     """The lock tests `where` again on a run that changed since the snapshot, and passes over a locked one."""
-    query = select(run.c.id, due.label("due")).where(*where).order_by(due, run.c.id).limit(limit)
-    return query.with_for_update(key_share=True, skip_locked=True, of=run)
+    query = select(run.c.id, due.label("due")).where(*where).order_by(due, run.c.id).limit(bound)
+    locked = query.with_for_update(key_share=True, skip_locked=True, of=run).correlate_except(run)
+    return select(locked.lateral()).limit(_LIMIT)
 
 
-def _by_age(timed: bool, limit: int, agents: Sql | None) -> Select[Any]:
+def _by_age(timed: bool, bound: int, agents: Sql | None) -> Select[Any]:
     run = RUNS.alias("run")
     lane, due = (_timed(run), run.c.available_at) if timed else (_ready(run), run.c.created_at)
-    query = _first(run, due, limit, lane, ~run.c.in_backlog, _unclaimed(run), _may_take_key(run))
+    where = lane, ~run.c.in_backlog, _unclaimed(run), _may_take_key(run)
     if agents is None:
-        return select(query.subquery())
+        return select(_first(run, due, bound, *where).subquery())
     agent = func.unnest(agents).table_valued("name").render_derived("agent")
-    each = query.where(run.c.agent == agent.c.name).lateral()
+    each = _first(run, due, bound, run.c.agent == agent.c.name, *where).lateral()
     return select(each).join_from(agent, each, true())
 
 
-def _from_backlog(limit: int, agents: Sql | None) -> Select[Any]:
+def _from_backlog(bound: int, agents: Sql | None) -> Select[Any]:
     """Skips from key to key, so a long line costs what a short one does."""
     run = RUNS.alias("run")
     pair = run.c.agent, run.c.concurrency_key
@@ -97,19 +102,25 @@ def _from_backlog(limit: int, agents: Sql | None) -> Select[Any]:
         heads = heads.where(among(keys.c.agent, agents))
     due = func.coalesce(run.c.available_at, run.c.created_at)
     where = among(run.c.id, array_of(heads)), unindexed(and_(run.c.in_backlog, _is_due(run)))
-    return select(_first(run, due, limit, *where).subquery())
+    return select(_first(run, due, bound, *where).subquery())
+
+
+def claim_next(limit: int, by_agent: bool) -> Statement:
+    """The planner needs a constant near the limit. Rounding it up keeps the number of statements small."""
+    return _claim_next(min(16 ** -(-(limit - 1).bit_length() // 4), limits.INT64), by_agent)
 
 
 @variants()
-def claim_next(limit: int, by_agent: bool) -> Any:
-    """`limit` is a constant, or the server would plan each call anew."""
+def _claim_next(bound: int, by_agent: bool) -> Any:
     agents = array_param(RUNS.c.agent, "agents") if by_agent else None
     found = union_all(
-        _by_age(False, limit, agents), _by_age(True, limit, agents), _from_backlog(limit, agents)
+        _by_age(False, bound, agents), _by_age(True, bound, agents), _from_backlog(bound, agents)
     )
     due = found.subquery("due")
     order = due.c.due, due.c.id
-    picked = select(due.c.id, func.row_number().over(order_by=order).label("n")).order_by(*order).limit(limit)
+    picked = (
+        select(due.c.id, func.row_number().over(order_by=order).label("n")).order_by(*order).limit(_LIMIT)
+    )
     taken = picked.cte("taken").prefix_with("MATERIALIZED")
     # Two workers whose snapshots differ can each see a run of one key as first in line. The unique index on
     # `holds_key` then refuses the second.

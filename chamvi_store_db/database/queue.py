@@ -89,7 +89,13 @@ class DatabaseQueue(DatabaseRunAccess, DatabaseCheckpointAccess, Queue):
         self, owner: str, now: datetime, expires_at: datetime, agents: list[str] | None, limit: int
     ) -> list[Row]:
         statement = claim_next(limit, agents is not None)
-        values = {"claim_owner": owner, "now": now, "claim_expires_at": expires_at, "agents": agents}
+        values = {
+            "claim_owner": owner,
+            "now": now,
+            "claim_expires_at": expires_at,
+            "agents": agents,
+            "limit": limit,
+        }
         for _ in range(_CLAIM_TRIES):  # bounded, since a caller's REPEATABLE READ snapshot never catches up
             if (taken := self._db.rows_unless("ix_chamvi_runs_key_holder", statement, values)) is not None:
                 return sorted(taken, key=itemgetter("n"))

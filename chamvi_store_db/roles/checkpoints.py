@@ -13,8 +13,8 @@ from chamvi_store_db.roles.base import Role
 from chamvi_store_db.rows import Row
 from chamvi_store_db.transcripts import Delta, Head, Hint
 
-# A transcript longer than this, of a run that this process has not seen, is worth a look at what is stored.
-_WORTH_A_LOOK: Final = 32
+# Writing more bytes than this, for a run that this store has not seen, costs more than a look at the head.
+_WORTH_A_LOOK: Final = 32_768
 
 
 class CheckpointAccess(Role):
@@ -52,7 +52,7 @@ class CheckpointAccess(Role):
         if hint and step_index >= last_index and not append and (append := whole.after(hint.head)):
             yield append
         # A refused append means that another process has saved since, or that a transaction rolled back.
-        if (append or (not hint and len(messages) > _WORTH_A_LOOK)) and (
+        if (append or (not hint and len(messages) > 1 and whole.size > _WORTH_A_LOOK)) and (
             append := whole.after(self._head(run_id))
         ):
             yield append
