@@ -20,7 +20,7 @@ _QUOTING: Final = ("22", "P0")
 
 
 def translate(error: Exception, schema: str | None, *, lost: bool = False) -> Exception:
-    """Raise the result outside the handler of `error`, whose own text may hold the parameters."""
+    """Also blanks `error`, which can stay chained to the result."""
     cause = error.orig if isinstance(error, DBAPIError) else error
     if not isinstance(cause, psycopg.Error):
         return error
@@ -29,6 +29,8 @@ def translate(error: Exception, schema: str | None, *, lost: bool = False) -> Ex
         if not message or cause.sqlstate.startswith(_QUOTING):
             message = f"the server refused a value (SQLSTATE {cause.sqlstate})"
         cause.args = (message + (_POOLER_ADVICE if isinstance(cause, _POOLER) else ""),)
+    if isinstance(error, DBAPIError):
+        error.args, error.params = cause.args, None
     result: Exception
     if isinstance(cause, _UNMIGRATED):
         where = "this database" if schema is None else f"the schema {quoted(schema)}"

@@ -49,7 +49,11 @@ class Loan:
             handle = self._engine.connect() if self._observed else self._engine.raw_connection()
         except failures.DRIVER_ERRORS as error:
             raise failures.translate(error, None) from getattr(error, "orig", error)
-        link = self._link = Link(handle)
+        try:
+            link = self._link = Link(handle)
+        except BaseException:
+            handle.close()
+            raise
         driver, settings = link.driver, link.pooled.dbapi_connection
         self._before: tuple[bool, Any] = driver.autocommit, driver.isolation_level
         try:

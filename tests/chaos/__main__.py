@@ -1,0 +1,45 @@
+"""Runs workers under faults, then checks what they were told against what is stored."""
+
+import argparse
+import sys
+import time
+
+from tests.chaos.checker import violations
+from tests.chaos.cluster import FAULTS, run_chaos
+
+# The faults that take no time to recover from come more often.
+MIX = FAULTS + ("kill", "freeze") * 2 + ("terminate", "lose_replies")
+FIGURES = {
+    "deliveries acknowledged": "enqueued",
+    "claims": "claimed",
+    "turns acknowledged": "recorded",
+    "runs resumed from a checkpoint": "loaded",
+    "calls refused to a replaced worker": "refused",
+    "calls that failed with the database": "failed",
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=10_000, help="at least this many (default: 10000)")
+    parser.add_argument("--seed", type=int, default=1)
+    options, started = parser.parse_args(), time.monotonic()
+
+    def report(fault, runs):
+        print(f"{time.monotonic() - started:5.0f} s {runs:7,} runs  {fault}", flush=True)
+
+    faults, told, stored = run_chaos(options.runs, options.seed, faults=MIX, pace=80, report=report)
+    completed = sum(run.status == "completed" for run in stored.runs.values())
+    print(f"\nSeed {options.seed}: {completed:,} runs completed in {time.monotonic() - started:.0f} s")
+    print("Faults:", ", ".join(f"{fault} {faults[fault]}" for fault in FAULTS))
+    for label, event in FIGURES.items():
+        print(f"{len(told[event]):8,} {label}")
+    found = violations(told, stored)
+    print()
+    for guarantee, cases in found.items():
+        print(f"{len(cases):8,} {guarantee}", *cases[:3])
+    return int(any(found.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
