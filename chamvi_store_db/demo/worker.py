@@ -79,13 +79,17 @@ class Job:
         self.stop = threading.Event()
         """Set once the run is cancelled or taken over. A long step can watch it."""
 
+    def effect_key(self, name: str) -> str:
+        """The same on every try of this step, whichever worker makes it."""
+        return f"{self.run.id}:{self.index}:{name}"
+
     def once(self, name: str, action: Callable[[str], Any]) -> Any:
         """Calls `action(key)` unless this step has recorded its result, and returns that result.
 
         A crash between the call and its record repeats the call: give `key` to the other system as its
         idempotency key.
         """
-        key = f"{self.run.id}:{self.index}:{name}"
+        key = self.effect_key(name)
         if recorded := self.store.effects.find_one(key):
             return recorded.result
         self.renew()  # effects are not fenced, so meet the fence just before starting one
