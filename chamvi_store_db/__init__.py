@@ -40,6 +40,7 @@ from chamvi_store_db.migrations import MIGRATION_LOCK_NAME, migrate_store, pendi
 from chamvi_store_db.models import metadata
 from chamvi_store_db.records import (
     MISSING,
+    TERMINAL,
     AgentRevision,
     ApprovalOption,
     Artifact,
@@ -76,17 +77,20 @@ from chamvi_store_db.repositories import (
     StepRepository,
     Store,
 )
+from chamvi_store_db.roles.store import BuiltInStore
 
 __all__ = [
     "DEFAULT_LIMITS",
     "MIGRATION_LOCK_NAME",
     "MISSING",
+    "TERMINAL",
     "AgentRevision",
     "AgentRevisionRepository",
     "ApprovalOption",
     "Artifact",
     "ArtifactNotFoundError",
     "ArtifactRepository",
+    "BuiltInStore",
     "ChamviError",
     "Checkpoint",
     "CheckpointConversation",

@@ -75,7 +75,8 @@ class AsyncDatabaseStore(AsyncStore[database.DatabaseStore]):
     ) -> Self:
         """The same store inside the caller's transaction, which it never commits or rolls back."""
         given = connection_or_session
-        given = given() if isinstance(given, async_scoped_session) else given
+        if isinstance(given, async_scoped_session):
+            return type(self)(self._sync._following(lambda: given().sync_session))
         if isinstance(given, AsyncSession):
             return type(self)(self._sync.using(given.sync_session))
         if isinstance(given, AsyncConnection) and given.sync_connection is not None:

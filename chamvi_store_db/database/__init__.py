@@ -1,6 +1,6 @@
 """The store on PostgreSQL."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
@@ -18,7 +18,7 @@ from chamvi_store_db.database.conversations import DatabaseConversationRepositor
 from chamvi_store_db.database.effects import DatabaseEffectRepository
 from chamvi_store_db.database.executor import Database, Pooled
 from chamvi_store_db.database.expiring import DatabaseIdempotencyRepository, DatabaseLockRepository
-from chamvi_store_db.database.joining import linker
+from chamvi_store_db.database.joining import linker, session_linker
 from chamvi_store_db.database.queue import DatabaseQueue
 from chamvi_store_db.database.retention import DatabaseRetention
 from chamvi_store_db.database.runs import DatabaseRunRepository
@@ -45,6 +45,10 @@ class DatabaseStore(BuiltInStore):
         """A view whose calls commit together, or not at all if the block raises. It can be nested."""
         with self._db.transaction() as database:
             yield self._on(database)
+
+    def _following(self, current: Callable[[], Session]) -> Self:
+        """`using` whichever session is the current one at each call."""
+        return self._on(self._db.joining(session_linker(current, self._db.engine)))
 
     def _on(self, database: Database) -> Self:
         """A repository of the user's own stays as it is."""

@@ -11,6 +11,7 @@ from sqlalchemy.exc import DBAPIError, InvalidRequestError
 
 from chamvi_store_db.clock import Clock
 from chamvi_store_db.database import failures
+from chamvi_store_db.database.joining import linker
 from chamvi_store_db.database.link import Link, Tuples, is_observed
 from chamvi_store_db.database.loan import Loan
 from chamvi_store_db.database.sql import Statement, compiled
@@ -111,9 +112,7 @@ class Pooled(Database):
     @contextmanager
     def transaction(self) -> Iterator[Database]:
         with Loan(self.engine, autocommit=False, observed=True) as link:
-            connection = link.handle
-            assert isinstance(connection, Connection)
-            yield self.joining(lambda: Link(connection))
+            yield self.joining(linker(link.handle, self.engine))
             if link.driver.pgconn.transaction_status == TransactionStatus.INERROR:
                 # The server would answer COMMIT by rolling back, with no error.
                 raise InvalidRequestError("a statement in this transaction failed, so nothing was committed")

@@ -12,16 +12,25 @@ _FIELD = "connection_or_session"
 
 
 def linker(target: object, engine: Engine) -> Callable[[], Link]:
-    """A session is asked on each call, since it takes a new connection for each transaction."""
     if isinstance(target, Connection):
         _link(target, engine)
         return lambda: _link(target, engine)
-    if not isinstance(target, Session | scoped_session):
-        kinds = "an AsyncConnection or AsyncSession" if engine.dialect.is_async else "a Connection or Session"
-        raise invalid(_FIELD, f"must be {kinds}, not {type(target).__name__}")
-    # A session that picks its engine by model has no default one.
-    bind = {"bind": engine} if target.bind is None else None
-    return lambda: _link(target.connection(bind_arguments=bind), engine)
+    if isinstance(target, Session):
+        return session_linker(lambda: target, engine)
+    if isinstance(target, scoped_session):
+        return session_linker(target, engine)
+    raise invalid(_FIELD, f"must be a Connection or a Session, not {type(target).__name__}")
+
+
+def session_linker(current: Callable[[], Session], engine: Engine) -> Callable[[], Link]:
+    """Asks on each call: each scope has its own session, and each transaction its own connection."""
+
+    def link() -> Link:
+        session = current()
+        # A session that picks its engine by model has no default one.
+        return _link(session.connection({"bind": engine} if session.bind is None else None), engine)
+
+    return link
 
 
 def _link(connection: Connection, engine: Engine) -> Link:

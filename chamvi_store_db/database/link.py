@@ -13,10 +13,12 @@ from sqlalchemy.util import await_only
 
 from chamvi_store_db.database import failures
 from chamvi_store_db.database.sql import Compiled
+from chamvi_store_db.errors import invalid
 
 Tuples = list[tuple[Any, ...]]
 
 _MOST_CURSORS: Final = 200
+_UNSTREAMED: Final = {"stream_results": False}  # a server-side cursor cannot run a write
 # Subclasses that the driver sends as it would their bases, and that SQLAlchemy's log cannot show.
 _UNPRINTABLE: Final = {
     kind: type("Hidden", (kind,), {"__repr__": lambda _: "<hidden>"}) for kind in (str, bytes, list)
@@ -35,6 +37,8 @@ class Wire:
     """A psycopg connection, and what the store keeps for it between calls."""
 
     def __init__(self, driver: Any) -> None:
+        if driver.info.encoding != "utf-8":
+            raise invalid("engine", 'must talk UTF8: add connect_args={"client_encoding": "utf8"}')
         self.driver = driver
         self.has_unread_input = _poller(driver.pgconn.socket)
         """True of an idle connection that the server has closed. It costs no round trip."""
@@ -106,6 +110,6 @@ def _through_sqlalchemy(connection: Connection, sql: Compiled, params: Mapping[s
         for name, value in arguments.items():
             if type(value) in _UNPRINTABLE:
                 arguments[name] = _UNPRINTABLE[type(value)](value)
-    with connection.exec_driver_sql(sql.named, arguments) as result:
+    with connection.exec_driver_sql(sql.named, arguments, _UNSTREAMED) as result:
         # From the cursor, since echo="debug" logs the rows of a result.
         return list(result.cursor.fetchall()) if sql.columns else []
