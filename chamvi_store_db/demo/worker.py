@@ -20,11 +20,10 @@ from typing import Any, Literal
 from sqlalchemy.exc import SQLAlchemyError
 
 from chamvi_store_db import (
+    BuiltInStore,
     Checkpoint,
     Clock,
-    DatabaseStore,
     InvalidRunStateError,
-    MemoryStore,
     Run,
     RunError,
     Step,
@@ -168,7 +167,7 @@ class Job:
 class Worker:
     """Works on one run at a time. For more at once, start more processes."""
 
-    store: DatabaseStore | MemoryStore
+    store: BuiltInStore
     agents: Mapping[str, Callable[[Job], Did | Ask | Done]]
     notify: Callable[[Run], object] = lambda run: None
     """Gets each run that this worker has paused, released or ended. A crash can skip the call."""

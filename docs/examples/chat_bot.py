@@ -12,7 +12,6 @@ import chamvi_store_db as db
 from chamvi_store_db.demo.worker import Did, Done, Worker  # or your copy of it
 
 AGENT = "chat-bot"
-FINISHED = ("completed", "failed", "cancelled")
 
 
 def identity(chat):
@@ -100,7 +99,7 @@ class ChatBot:
 
     def settle(self, run):
         """Ends a finished run's turn. An unconfirmed reply counts as sent if its effect was recorded."""
-        if run.status in FINISHED:
+        if run.status in db.TERMINAL:
             scope = run.conversation.scope
             sent = [
                 item.id
