@@ -74,7 +74,7 @@ def _may_take_key(run: FromClause) -> Sql:
 def _first(run: FromClause, due: Sql, bound: int, *where: Sql) -> Select[Any]:
     """The lock tests `where` again on a run that changed since the snapshot, and passes over a locked one."""
     query = select(run.c.id, due.label("due")).where(*where).order_by(due, run.c.id).limit(bound)
-    locked = query.with_for_update(key_share=True, skip_locked=True, of=run).correlate_except(run)
+    locked = query.with_for_update(key_share=True, skip_locked=True).correlate_except(run)
     return select(locked.lateral()).limit(_LIMIT)
 
 
