@@ -15,16 +15,16 @@ from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parent.parent
 HOME = ROOT / ".venv-matrix"
-TOOLS = ["hypothesis", "pydantic", "pytest", "pytest-postgresql", "pytest-xdist"]
-TOPICS = (
-    "adopt cli* connections* contract engine erasure leaks migrations* pgbouncer races* round_trips values"
-)
-# Name: whether the dependencies are at their floors, SQLAlchemy's version, and PostgreSQL's.
+TOOLS = ["anyio", "pytest", "pytest-postgresql", "pytest-xdist"]
+TOPICS = "contract migrations pgbouncer races round_trips"
+# These runs of the contract suite send the same statements as the others, or none.
+REPEATS = ["TestMemory", "TestAsyncMemory", "TestTenantSchema", "TestUsing"]
+# Name: whether the dependencies are at their floors, SQLAlchemy's version, PostgreSQL's, and further tests.
 CELLS = {
-    "lowest": (True, None, None),
-    "lowest-2.1": (True, "2.1.0", None),
-    "postgres-14": (False, "2.0.*", 14),
-    "postgres-18": (False, None, 18),
+    "lowest": (True, None, None, "cli_failures connections* leaks migrations_alembic transactions"),
+    "lowest-2.1": (True, "2.1.0", None, "connections"),
+    "postgres-14": (False, "2.0.*", 14, "adopt"),
+    "postgres-18": (False, None, 18, "adopt"),
 }
 _VERSIONS = """
 from importlib.metadata import version
@@ -56,7 +56,7 @@ def server_programs(major):
 
 def run(name, pytest_arguments):
     """Whether the cell's tests pass, and the versions that it ran on."""
-    lowest, sqlalchemy, major = CELLS[name]
+    lowest, sqlalchemy, major, further = CELLS[name]
     python = HOME / name / "bin" / "python"
     env = os.environ | ({"CHAMVI_PG_BIN": server_programs(major)} if major else {})
     if not python.exists():
@@ -65,8 +65,10 @@ def run(name, pytest_arguments):
     subprocess.run([*install, "--editable", ROOT, *requirements(lowest, sqlalchemy), *TOOLS], check=True)
     versions = subprocess.check_output([python, "-c", _VERSIONS], env=env, text=True).strip()
     print(f"{name}: {versions}", flush=True)
-    files = sorted(file for topic in TOPICS.split() for file in ROOT.glob(f"tests/test_{topic}.py"))
+    topics = f"{TOPICS} {further}".split()
+    files = sorted(file for topic in topics for file in ROOT.glob(f"tests/test_{topic}.py"))
     pytest = [python, "-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "4", *pytest_arguments]
+    pytest += [f"--deselect=tests/test_contract.py::{name}" for name in REPEATS]
     return subprocess.run([*pytest, *files], cwd=ROOT, env=env).returncode == 0, versions
 
 

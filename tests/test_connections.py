@@ -169,7 +169,7 @@ def test_a_backend_terminated_in_mid_write_is_an_error(connect, admin, blocked, 
     call = background(write, client.store)
     admin.await_waiter()
     admin.execute("SELECT pg_terminate_backend(pid) FROM pg_locks WHERE NOT granted")
-    assert isinstance(call.exception(), OperationalError)
+    assert call.exception().connection_invalidated
     assert client.store.state.find_one(AGENT, "key") == "old"
 
 
@@ -186,6 +186,7 @@ def test_a_timeout_writes_nothing_and_keeps_the_connection(
     with pytest.raises(OperationalError) as caught:
         write(client.store)
     assert isinstance(caught.value.orig, error)
+    assert not caught.value.connection_invalidated
     assert client.store.state.find_one(AGENT, "key") == "old"
     assert proxy.connections == 1
 

@@ -64,11 +64,11 @@ def test_a_failed_guard_takes_a_second_look_to_say_why(proxied, proxy):
 
 def test_a_long_transcript_that_this_process_has_not_seen_costs_one_look(proxied, proxy, store):
     store.runs.insert(make_run())
-    store.checkpoints.save(make_checkpoint(messages=list(range(40))))
+    store.checkpoints.save(make_checkpoint(messages=["x" * 1000] * 40))
     proxied.store.runs.find()
 
     def save(count):
-        checkpoint = make_checkpoint(step_index=count, messages=list(range(count)))
+        checkpoint = make_checkpoint(step_index=count, messages=["x" * 1000] * count)
         return cost(proxy, lambda: proxied.store.checkpoints.save(checkpoint))[1]
 
     assert [save(41), save(42)] == [2, 1]
