@@ -55,6 +55,7 @@ def _reason(guard: tuple[Test, ...], row: Row | None) -> str:
         elif not _passes(actual, operator, expected):
             if column == "status":
                 return f"is {actual}, expected {' or '.join(expected) or 'no status at all'}"
-            have, want = ("none" if name is None else quoted(name) for name in (actual, expected))
+            have = "none" if actual is None else quoted(actual)
+            want = "one that could not be stored" if expected is None else quoted(expected)
             return f"has {column.replace('_', ' ')} {have}, expected {want}"
     return "was not in the expected state, and has changed again since"

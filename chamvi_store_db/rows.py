@@ -161,18 +161,18 @@ def to_run(row: Row) -> Run:
     )
 
 
-def step_row(step: Step) -> Row:
-    limits.instance(step, Step, "step")
+def step_row(step: Step, path: str = "") -> Row:
+    limits.instance(step, Step, path[:-1] or "step")
     return {
-        "run_id": limits.text(step.run_id, "run_id", limits.ID),
-        "step_index": limits.integer(step.index, "index"),
-        "kind": limits.choice(step.kind, "kind", ("llm", "tool", "wait")),
-        "name": limits.optional_text(step.name, "name", limits.NAME),
-        "input": values.encode_optional(step.input, "input"),
-        "output": values.encode_optional(step.output, "output"),
-        "error": values.encode_optional(step.error, "error"),
-        "started_at": limits.moment(step.started_at, "started_at"),
-        "finished_at": limits.moment(step.finished_at, "finished_at"),
+        "run_id": limits.text(step.run_id, f"{path}run_id", limits.ID),
+        "step_index": limits.integer(step.index, f"{path}index"),
+        "kind": limits.choice(step.kind, f"{path}kind", ("llm", "tool", "wait")),
+        "name": limits.optional_text(step.name, f"{path}name", limits.NAME),
+        "input": values.encode_optional(step.input, f"{path}input"),
+        "output": values.encode_optional(step.output, f"{path}output"),
+        "error": values.encode_optional(step.error, f"{path}error"),
+        "started_at": limits.moment(step.started_at, f"{path}started_at"),
+        "finished_at": limits.moment(step.finished_at, f"{path}finished_at"),
     }
 
 

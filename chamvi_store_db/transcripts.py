@@ -151,13 +151,16 @@ class _StatePickler(pickle.Pickler):
         if value is tuple:
             return NotImplemented
         kind = type(value)
-        if hasattr(kind, "__pydantic_fields_set__"):
+        state: object
+        if objects.is_model(value):
             state = (
                 vars(value),
                 sorted(value.__pydantic_fields_set__),
                 value.__pydantic_extra__,
                 value.__pydantic_private__,
             )
+        elif objects.is_pydantic(value):  # a computed field can read any attribute
+            state = objects.simplify(value), getattr(value, "__dict__", None)
         elif (state := objects.simplify(value)) is NotImplemented:
             raise TypeError
         return tuple, (id(kind), kind.__qualname__, state)

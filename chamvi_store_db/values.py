@@ -196,7 +196,7 @@ class _Walk:
             elif type(name) is str:  # two surrogates in a row read back as one character
                 name = name.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
             elif self.lenient:
-                name = str(key)
+                name = str(key).lower() if type(key) is bool else str(key)
             else:
                 raise _RefusalError(f"has a key of type {type(key).__name__}; use text or integers")
             if name in result:
@@ -207,7 +207,7 @@ class _Walk:
     def _simplify(self, value: Any, depth: int) -> Any:
         if objects.is_pydantic(value):
             if self.lenient:
-                return objects.split_fields(value)[0]
+                return objects.stored_fields(value)
             # Pydantic would turn NaN into null, and expand shared references without bound.
             _Walk(lenient=True).visit(value, depth)
             try:

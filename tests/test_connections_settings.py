@@ -8,7 +8,7 @@ from functools import partial
 import psycopg
 import pytest
 from psycopg.adapt import Loader
-from psycopg.types.json import set_json_loads
+from psycopg.types.json import JsonbDumper, set_json_loads
 from sqlalchemy import JSON, NullPool, StaticPool, event, literal, select
 from sqlalchemy.exc import DBAPIError
 
@@ -96,7 +96,9 @@ def test_the_applications_json_serializer_and_loaders_touch_only_its_own_values(
     def customise(connection):
         driver = connection.connection.driver_connection
         set_json_loads(lambda text: {"loaded": json.loads(text)}, driver)
-        driver.adapters.register_loader("timestamptz", Shouting)
+        for name in ("timestamptz", "timestamp", "bytea"):
+            driver.adapters.register_loader(name, Shouting)
+        driver.adapters.register_dumper(list, JsonbDumper)
 
     def own_values(connection):
         return connection.scalar(select(literal(1, JSON))), connection.scalar(select(literal(START)))

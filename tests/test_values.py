@@ -1,15 +1,28 @@
 """The value codec, through the API: properties, and the objects that the contract suite cannot import."""
 
 import json
-from dataclasses import dataclass
+from collections import deque
+from dataclasses import dataclass, field
 from datetime import timedelta
 from decimal import Decimal
+from functools import cached_property
 from typing import Any
 
+import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pydantic import BaseModel, ConfigDict, Field, RootModel, TypeAdapter, computed_field, field_serializer
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    HttpUrl,
+    RootModel,
+    SecretStr,
+    TypeAdapter,
+    computed_field,
+    field_serializer,
+)
 
 from chamvi_store_db import ValidationError, create_database_store, create_memory_store
 from chamvi_store_db.testing.contract.samples import make_checkpoint, make_run
@@ -185,3 +198,71 @@ def test_an_edit_inside_a_saved_object_is_saved(any_store, wrap):
         messages.append("more")
         any_store.checkpoints.save(make_checkpoint(messages=messages))
         assert repr(any_store.checkpoints.find_one("run").messages) == repr(round_trip(any_store, messages))
+
+
+class Sparse(BaseModel):
+    a: int | None = None
+    b: int = 1
+
+
+def test_pydantics_own_field_types_take_their_json_form(any_store):
+    class Link(BaseModel):
+        url: HttpUrl
+        token: SecretStr
+
+    link = Link(url="https://example.com/a", token="hidden")
+    assert round_trip(any_store, link) == {"url": "https://example.com/a", "token": "**********"}
+
+
+def test_a_cached_computed_field_is_stored_each_time(any_store):
+    class Invoice(BaseModel):
+        net: int = 10
+
+        @computed_field
+        @cached_property
+        def total(self) -> int:
+            return self.net * 2
+
+    invoice = Invoice()
+    assert round_trip(any_store, invoice) == round_trip(any_store, invoice) == {"net": 10, "total": 20}
+
+
+def test_leaving_out_unset_fields_never_takes_a_value_that_was_set(any_store):
+    class Last(BaseModel):
+        items: list[Sparse]
+
+        @field_serializer("items", mode="wrap")
+        def only_the_last(self, items, dump):
+            return dump(items[-1:])
+
+    assert round_trip(any_store, Last(items=[Sparse(), Sparse(a=5)])) == {"items": [{"a": 5, "b": 1}]}
+    odd = Holder(value={"__all__": Sparse(), "plain": {"a": "kept"}, 7: deque([Sparse()])})
+    assert round_trip(any_store, odd)["value"] == {
+        "__all__": {"b": 1},
+        "plain": {"a": "kept"},
+        "7": [{"b": 1}],
+    }
+
+
+def test_a_dataclass_field_that_was_never_set_is_left_out(any_store):
+    @dataclass
+    class Late:
+        early: int = 1
+        late: int = field(init=False)
+
+    assert round_trip(any_store, Late()) == {"early": 1}
+
+
+def test_an_edit_that_only_a_computed_field_shows_is_saved(any_store):
+    @pydantic.dataclasses.dataclass
+    class Counter:
+        @computed_field
+        def n(self) -> int:
+            return getattr(self, "_n", 0)
+
+    any_store.runs.insert(make_run())
+    counter = Counter()
+    any_store.checkpoints.save(make_checkpoint(messages=[counter]))
+    counter._n = 3
+    any_store.checkpoints.save(make_checkpoint(messages=[counter, 1]))
+    assert any_store.checkpoints.find_one("run").messages == [{"n": 3}, 1]

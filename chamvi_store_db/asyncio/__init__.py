@@ -79,11 +79,13 @@ class AsyncDatabaseStore(AsyncStore[database.DatabaseStore]):
             return type(self)(self._sync._following(lambda: given().sync_session))
         if isinstance(given, AsyncSession):
             return type(self)(self._sync.using(given.sync_session))
-        if isinstance(given, AsyncConnection) and given.sync_connection is not None:
+        if isinstance(given, AsyncConnection):
+            if given.sync_connection is None:
+                raise invalid("connection_or_session", "is not open yet: use `async with engine.connect()`")
             return type(self)(self._sync.using(given.sync_connection))
         raise invalid(
             "connection_or_session",
-            f"must be an open AsyncConnection or an AsyncSession, not {type(given).__name__}",
+            f"must be an AsyncConnection or an AsyncSession, not {type(given).__name__}",
         )
 
     @asynccontextmanager

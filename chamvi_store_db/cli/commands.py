@@ -122,7 +122,8 @@ def purge(
     try:
         keep = api.ConversationLimits(**given)
     except api.ValidationError as error:
-        raise click.UsageError(str(error)) from None
+        option = "--keep-history" if error.field == "retention" else "--keep-items"
+        raise click.BadParameter(str(error), param_hint=option) from None
     store = api.create_database_store(migrated(url, schema), schema=schema)
 
     def is_settled(run_id: str) -> bool:

@@ -101,11 +101,11 @@ class DatabaseCheckpointAccess(DatabaseRole, CheckpointAccess):
         row = self._db.row(_HEAD, {"run_id": run_id})
         return None if row is None else Head(**row)
 
+
+class DatabaseCheckpointRepository(DatabaseCheckpointAccess, Checkpoints):
     def _knows_scope(self, scope_id: str) -> bool:
         return bool(self._db.run(_SCOPE, {"conversation_scope_id": scope_id}))
 
-
-class DatabaseCheckpointRepository(DatabaseCheckpointAccess, Checkpoints):
     def _write(self, row: Row, delta: Delta) -> Row | None:
         values: Row = {}
         return self._db.row(_save(bind_checkpoint(row, delta, values)), values)

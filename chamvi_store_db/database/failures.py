@@ -4,6 +4,7 @@ from typing import Final
 
 import psycopg
 from psycopg import errors
+from psycopg.pq import DiagnosticField
 from sqlalchemy.exc import DBAPIError
 
 from chamvi_store_db.errors import SchemaError, quoted
@@ -17,6 +18,10 @@ _POOLER_ADVICE: Final = (
 )
 # The classes of SQLSTATE whose first line can quote a value: bad data, and errors raised by a trigger.
 _QUOTING: Final = ("22", "P0")
+_HARMLESS: Final = {
+    DiagnosticField[name.upper()]: name
+    for name in ("severity", "sqlstate", "schema_name", "table_name", "column_name", "constraint_name")
+}
 
 
 def translate(error: Exception, schema: str | None, *, lost: bool = False) -> Exception:
@@ -29,14 +34,19 @@ def translate(error: Exception, schema: str | None, *, lost: bool = False) -> Ex
         if not message or cause.sqlstate.startswith(_QUOTING):
             message = f"the server refused a value (SQLSTATE {cause.sqlstate})"
         cause.args = (message + (_POOLER_ADVICE if isinstance(cause, _POOLER) else ""),)
+        # What `diag` reads, and what a pickle of the error would carry.
+        kept = {field: getattr(cause.diag, name) for field, name in _HARMLESS.items()}
+        kept[DiagnosticField.MESSAGE_PRIMARY] = message
+        cause._info = {field: text.encode() for field, text in kept.items() if text}
     if isinstance(error, DBAPIError):
         error.args, error.params = cause.args, None
     result: Exception
     if isinstance(cause, _UNMIGRATED):
         where = "this database" if schema is None else f"the schema {quoted(schema)}"
+        naming = "" if schema is None else ", naming that schema (-x schema=, --schema or schema=)"
         result = SchemaError(
             f"the store's tables in {where} are missing or out of date. Run `alembic upgrade head` or"
-            " `chamvi-store migrate`, or call migrate_store(engine)"
+            f" `chamvi-store migrate`, or call migrate_store(engine){naming}"
         )
     else:
         lost = lost or getattr(error, "connection_invalidated", False)

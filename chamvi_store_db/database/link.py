@@ -3,11 +3,15 @@
 import logging
 import secrets
 import select
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Final
 
 import psycopg
+from psycopg import postgres
+from psycopg.adapt import AdaptersMap
+from psycopg.types.array import register_all_arrays
 from sqlalchemy import Connection, Engine, PoolProxiedConnection
 from sqlalchemy.util import await_only
 
@@ -23,6 +27,18 @@ _UNSTREAMED: Final = {"stream_results": False}  # a server-side cursor cannot ru
 _UNPRINTABLE: Final = {
     kind: type("Hidden", (kind,), {"__repr__": lambda _: "<hidden>"}) for kind in (str, bytes, list)
 }
+
+
+def _default_adapters() -> AdaptersMap:
+    """psycopg's own dumpers and loaders, without any that the application has registered."""
+    adapters = AdaptersMap()
+    postgres.register_default_types(adapters.types)
+    postgres.register_default_adapters(adapters)
+    register_all_arrays(adapters)
+    return adapters
+
+
+_ADAPTERS: Final = _default_adapters()
 
 
 def is_observed(engine: Engine) -> bool:
@@ -66,7 +82,17 @@ class Wire:
         if len(self._cursors) >= _MOST_CURSORS:
             self._cursors.clear()
         kind: Any = psycopg.AsyncRawCursor if self._is_async else psycopg.RawCursor
-        return self._cursors.setdefault(sql.numbered, kind(self.driver))
+        with self.default_adapters():
+            return self._cursors.setdefault(sql.numbered, kind(self.driver))
+
+    @contextmanager
+    def default_adapters(self) -> Iterator[None]:
+        """A cursor takes its adapters from the connection when it is made."""
+        theirs, self.driver._adapters = self.driver.adapters, _ADAPTERS
+        try:
+            yield
+        finally:
+            self.driver._adapters = theirs
 
 
 class Link:
@@ -84,7 +110,8 @@ class Link:
     def fetch(self, sql: Compiled, params: Mapping[str, Any]) -> Tuples:
         try:
             if isinstance(self.handle, Connection):
-                return _through_sqlalchemy(self.handle, sql, params)
+                with self.wire.default_adapters():
+                    return _through_sqlalchemy(self.handle, sql, params)
             return self.wire.fetch(sql, params)
         except failures.DRIVER_ERRORS as error:
             failure = failures.translate(error, sql.schema, lost=self.driver.closed)

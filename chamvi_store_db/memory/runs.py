@@ -80,10 +80,6 @@ class MemoryCheckpointAccess(MemoryRole, CheckpointAccess):
         return None if row is None else Head(*(row[name] for name in Head._fields))
 
     @locked
-    def _knows_scope(self, scope_id: str) -> bool:
-        return self._data.live_chat(scope_id) is not None
-
-    @locked
     def _write(self, row: Row, delta: Delta) -> Row | None:
         run_id, stored = row["run_id"], self._data.checkpoints.get(row["run_id"])
         if run_id not in self._data.runs.rows or self._data.binds_to_unknown_scope(row):
@@ -98,6 +94,10 @@ class MemoryCheckpointAccess(MemoryRole, CheckpointAccess):
 
 
 class MemoryCheckpointRepository(MemoryCheckpointAccess, Checkpoints):
+    @locked
+    def _knows_scope(self, scope_id: str) -> bool:
+        return self._data.live_chat(scope_id) is not None
+
     @locked
     def _get(self, run_id: str | None) -> Row | None:
         return self._data.checkpoints.get(run_id)

@@ -23,9 +23,6 @@ class CheckpointAccess(Role):
     @abstractmethod
     def _head(self, run_id: str) -> Head | None: ...
 
-    @abstractmethod
-    def _knows_scope(self, scope_id: str) -> bool: ...
-
     def _save(self, row: Row, messages: Any, write: Callable[[Delta], Row | None]) -> Row | None:
         """Offers `write` the ways to store the messages, cheapest first, until it takes one.
 
@@ -39,8 +36,6 @@ class CheckpointAccess(Role):
                 if result["saved"]:
                     self._hints.put(row["run_id"], row["step_index"], delta.hint)
                 return result
-        if row["conversation_scope_id"] and not self._knows_scope(row["conversation_scope_id"]):
-            raise unknown_scope()
         return None
 
     def _deltas(self, run_id: str, step_index: int, messages: list[Any]) -> Iterator[Delta]:
@@ -64,7 +59,12 @@ class Checkpoints(CheckpointAccess, CheckpointRepository):
         """Replaces the run's checkpoint, unless that has a higher `step_index`. Writes only new messages."""
         row = rows.checkpoint_row(checkpoint)
         if not self._save(row, checkpoint.messages, lambda delta: self._write(row, delta)):
-            raise RunNotFoundError(checkpoint.run_id)
+            scope_id = row["conversation_scope_id"]
+            raise (
+                unknown_scope()
+                if scope_id and not self._knows_scope(scope_id)
+                else RunNotFoundError(row["run_id"])
+            )
 
     def find_one(self, run_id: str) -> Checkpoint | None:
         row = self._get(limits.lookup(run_id, "run_id", limits.ID))
@@ -76,6 +76,9 @@ class Checkpoints(CheckpointAccess, CheckpointRepository):
             run_id, row["step_index"], known[1] if known and known[1].head == head else Hint(head)
         )
         return rows.to_checkpoint(row, row["chunks"])
+
+    @abstractmethod
+    def _knows_scope(self, scope_id: str) -> bool: ...
 
     @abstractmethod
     def _write(self, row: Row, delta: Delta) -> Row | None: ...

@@ -8,7 +8,7 @@ from typing import Any, Final, NamedTuple
 from urllib.parse import quote
 
 from chamvi_store_db import limits, rows
-from chamvi_store_db.changes import Branch, Change, Test, refusal
+from chamvi_store_db.changes import Branch, Change, Test, passes, refusal
 from chamvi_store_db.conversation.checks import unknown_scope
 from chamvi_store_db.errors import invalid
 from chamvi_store_db.records import (
@@ -69,7 +69,14 @@ def _fence(run: Run) -> tuple[str, tuple[Test, ...]]:
 def _default_scope(run: Run) -> str:
     invoker = run.trigger.invoker
     parts = [run.agent, run.trigger.channel, *((invoker.kind, invoker.id) if invoker else ())]
-    return ":".join(quote(part, safe="!'()*", errors="surrogatepass") for part in parts)
+    scope = ":".join(quote(part, safe="!'()*", errors="surrogatepass") for part in parts)
+    if len(scope) > limits.SCOPE:
+        raise invalid(
+            "scope",
+            f"must be given: the default, made from the agent, channel and invoker, is longer "
+            f"than {limits.SCOPE:,} characters",
+        )
+    return scope
 
 
 class Queue(RunAccess, CheckpointAccess):
@@ -96,7 +103,7 @@ class Queue(RunAccess, CheckpointAccess):
         limits.duration(ttl, "ttl")
         scope = limits.optional_text(scope, "scope", limits.SCOPE)
         key = run.trigger.idempotency_key if key is None else key
-        if key is None:
+        if key is None or key == "":  # as a key, a missing header would make all such runs duplicates
             inserted = self._insert(row)
             claim = None if inserted is None else IdempotencyClaim(inserted, row["id"])
         else:
@@ -140,8 +147,8 @@ class Queue(RunAccess, CheckpointAccess):
         if renew is not None:
             columns["claim_expires_at"] = limits.deadline(now, renew, "renew")
         step_rows, size = [], 0
-        for step in limits.several(steps, "steps"):
-            row = rows.step_row(step)
+        for index, step in enumerate(limits.several(steps, "steps")):
+            row = rows.step_row(step, f"steps[{index}].")
             if row["run_id"] != id:
                 raise invalid("steps", "must all belong to the run")
             size = limits.call_size((row["input"], row["output"], row["error"]), "steps", size)
@@ -156,7 +163,10 @@ class Queue(RunAccess, CheckpointAccess):
             turn = Turn(id, Change(guard, columns), step_rows, row)
             result = self._save(row, checkpoint.messages, lambda delta: self._record(turn, delta))
         if result is None:
-            raise refusal(id, guard, self._get(id))
+            stored = self._get(id)
+            if checkpoint and checkpoint.conversation and stored and passes(stored, guard):
+                raise unknown_scope()
+            raise refusal(id, guard, stored)
         return Progress(bool(result["cancel_requested"]), rows.utc(result["claim_expires_at"]))
 
     def release(self, run: Run, *, delay: timedelta | None = None) -> Run:
