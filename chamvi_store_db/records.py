@@ -217,6 +217,19 @@ class Checkpoint:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class CheckpointAppend:
+    """A checkpoint that hands over only its new `messages`. Exactly `after` must be stored before them."""
+
+    run_id: str
+    step_index: int
+    after: int
+    messages: list[Any]
+    created_at: datetime
+    finish_reason: str | None = None
+    conversation: CheckpointConversation | None = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class AgentRevision:
     agent: str
     hash: str

@@ -21,6 +21,7 @@ from chamvi_store_db.records import (
     AgentRevision,
     Artifact,
     Checkpoint,
+    CheckpointAppend,
     Claim,
     Run,
     RunError,
@@ -190,9 +191,10 @@ def to_step(row: Row) -> Step:
     )
 
 
-def checkpoint_row(checkpoint: Checkpoint) -> Row:
+def checkpoint_row(checkpoint: Checkpoint | CheckpointAppend) -> Row:
     """Everything but the messages."""
-    limits.instance(checkpoint, Checkpoint, "checkpoint")
+    if not isinstance(checkpoint, CheckpointAppend):
+        limits.instance(checkpoint, Checkpoint, "checkpoint")
     scope_id = generation = None
     if checkpoint.conversation is not None:
         binding = limits.instance(checkpoint.conversation, CheckpointConversation, "conversation")

@@ -20,9 +20,14 @@ _REMEMBERED_RUNS: Final = 10_000
 class Head(NamedTuple):
     """Describes the messages as one JSON array without its closing bracket, which only ever grows."""
 
+    step_index: int
     message_count: int
     size: int
     digest: bytes
+
+    @classmethod
+    def of(cls, row: dict[str, Any]) -> "Head":
+        return cls(row["step_index"], row["message_count"], row["size"], row["digest"])
 
 
 class Hint(NamedTuple):
@@ -42,52 +47,67 @@ class Delta(NamedTuple):
 
 
 class Hints:
-    """The step index and the hint of each recently saved or loaded run."""
+    """The hint of each recently saved or loaded run."""
 
     def __init__(self) -> None:
-        self._hints: OrderedDict[str, tuple[int, Hint]] = OrderedDict()
+        self._hints: OrderedDict[str, Hint] = OrderedDict()
         self._lock = threading.Lock()
         self.get = self._hints.get
 
-    def put(self, run_id: str, step_index: int, hint: Hint) -> None:
+    def put(self, run_id: str, hint: Hint) -> None:
         with self._lock:
-            self._hints[run_id] = step_index, hint
+            self._hints[run_id] = hint
             self._hints.move_to_end(run_id)
             if len(self._hints) > _REMEMBERED_RUNS:
                 self._hints.popitem(last=False)
 
 
-def extend(messages: list[Any], hint: Hint) -> Delta | None:
+def extend(hint: Hint, step_index: int, messages: list[Any]) -> Delta | None:
     """The append that needs only the new messages encoded, if the earlier ones are as last saved."""
-    count, size, _ = hint.head
-    if hint.fingerprint is None or not 0 < count <= len(messages):
+    last_index, count, size, _ = hint.head
+    if hint.fingerprint is None or step_index < last_index or not 0 < count <= len(messages):
         return None
     prints = _Fingerprints(messages, size)
     if prints.of_first(count) != hint.fingerprint:
         return None
     tail = values.encode_bytes(messages[count:], "messages", first_index=count)
-    hasher = hint.hasher.copy()
-    if len(messages) > count:
+    delta = append(hint, step_index, len(messages) - count, tail)
+    prints.size = delta.hint.head.size
+    return Delta(
+        delta.base, delta.messages, Hint(delta.hint.head, prints.of_first(len(messages)), delta.hint.hasher)
+    )
+
+
+def append(hint: Hint, step_index: int, count: int, tail: bytes) -> Delta:
+    """Adds `count` encoded messages. Without the hint's hasher, the digest is one that no transcript has."""
+    base = hint.head
+    hasher = hint.hasher.copy() if hint.hasher else hashlib.sha256(base.digest)
+    size = base.size
+    if count:
         hasher.update(b",")
         hasher.update(memoryview(tail)[1:-1])
         size += len(tail) - 1
     if size >= limits.VALUE_BYTES:
         raise invalid("messages", values.TOO_LARGE)
-    prints.size = size
-    head = Head(len(messages), size, hasher.digest())
-    return Delta(hint.head, tail.decode(), Hint(head, prints.of_first(len(messages)), hasher))
+    return Delta(
+        base,
+        tail.decode(),
+        Hint(Head(step_index, base.message_count + count, size, hasher.digest()), None, hasher),
+    )
 
 
 class Encoded:
     """A whole transcript, checked and encoded."""
 
-    def __init__(self, messages: list[Any]) -> None:
+    def __init__(self, step_index: int, messages: list[Any]) -> None:
         self._text = values.encode_bytes(messages, "messages")
         self._body = memoryview(self._text)[:-1]
         self.size = len(self._text)
         hasher = hashlib.sha256(self._body)
         fingerprint = _Fingerprints(messages, self.size).of_first(len(messages))
-        self._hint = Hint(Head(len(messages), len(self._body), hasher.digest()), fingerprint, hasher)
+        self._hint = Hint(
+            Head(step_index, len(messages), len(self._body), hasher.digest()), fingerprint, hasher
+        )
 
     def replacement(self) -> Delta:
         return Delta(None, self._text.decode(), self._hint)
@@ -97,6 +117,7 @@ class Encoded:
         if (
             head is None
             or not head.message_count
+            or head.step_index > self._hint.head.step_index
             or self._text[head.size : head.size + 1] not in (b",", b"]")
             or hashlib.sha256(self._body[: head.size]).digest() != head.digest
         ):

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Collection, Iterator, Sized
+from collections.abc import Collection, Iterable, Iterator, Sized
 from typing import Any, Final
 
 import msgspec
@@ -18,6 +18,7 @@ _TOO_DEEP: Final = f"is nested more than {limits.VALUE_DEPTH} levels deep"
 _INTEGER_BOUND: Final = 10**limits.INTEGER_DIGITS
 # A rough size counts characters, and 3 for a float. Escapes and digits make that at most 8 times more.
 _ROUGH_FACTOR: Final = 8
+_PLAINLY_SMALL: Final = limits.VALUE_BYTES // _ROUGH_FACTOR
 _SLICE: Final = 2**20
 
 _encode = msgspec.json.Encoder().encode
@@ -35,6 +36,8 @@ def encode_optional(value: object, field: str) -> str | None:
 
 def encode_bytes(value: object, field: str, *, first_index: int = 0) -> bytes:
     """`first_index` is where `value` starts in a longer list, so that paths point into that list."""
+    if _room_after((value,), _PLAINLY_SMALL, limits.VALUE_DEPTH) >= 0:
+        return dump(value)
     try:
         plain, size, _ = _Walk().visit(value, 0)
         if size * _ROUGH_FACTOR > limits.VALUE_BYTES:
@@ -44,6 +47,28 @@ def encode_bytes(value: object, field: str, *, first_index: int = 0) -> bytes:
     else:
         return dump(plain)
     raise error  # outside the handler, so that no cause holds the content
+
+
+def _room_after(children: Iterable[Any], room: int, levels: int) -> int:
+    """A quick yes for the usual value, which is plain and small. Below zero, `_Walk` must decide."""
+    for child in children:
+        kind = type(child)
+        room -= 32  # more than any number here takes, and it bounds the time that this can waste
+        if kind is str:
+            room -= len(child)
+        elif kind is dict and levels:
+            try:
+                names = "".join(child)
+            except TypeError:
+                return -1
+            room = _room_after(child.values(), room - len(names), levels - 1) if names.isascii() else -1
+        elif kind is list and levels:
+            room = _room_after(child, room, levels - 1)
+        elif not (child is None or kind is bool or ((kind is int or kind is float) and -1e18 < child < 1e18)):
+            return -1
+        if room < 0:
+            break
+    return room
 
 
 def dump(plain: object) -> bytes:

@@ -104,7 +104,7 @@ def one_run(store):
     store.runs.update("run", expect_status="running", attempts=3)
     store.queue.finish(run, "completed")
     store.checkpoints.find_one("run"), store.steps.find("run"), store.artifacts.find("run")
-    store.runs.find(agent="rare"), store.retention.delete_run("run")
+    store.runs.find(agent="rare")
 
 
 def one_turn(store):
@@ -117,7 +117,6 @@ def one_turn(store):
         chats.confirm_emit(scope, id)
         chats.apply_note(scope, samples.make_set_note(run_id=id))
         chats.pending_emits(scope, id), chats.find_items(scope, limit=5), chats.end_turn(scope, id)
-    store.retention.erase_conversation(identity)
 
 
 def page_after(store, **filters):
@@ -126,7 +125,10 @@ def page_after(store, **filters):
 
 CALLS = {
     "a run": one_run,
+    "a claim of many": lambda store: store.queue.claim_next("worker", TTL, agent=["a", "b"], limit=100),
     "a turn": one_turn,
+    "delete_run": lambda store: (one_run(store), store.retention.delete_run("run")),
+    "erasure": lambda store: (one_turn(store), store.retention.erase_conversation(samples.make_identity())),
     "newest runs": lambda store: store.runs.find_after(None, limit=10, order="desc"),
     "a later page": page_after,
     "a page of an agent": lambda store: page_after(store, agent="rare"),
@@ -155,3 +157,10 @@ def test_a_call_costs_what_it_returns_or_removes(crowded, call, mode):
     with explained(crowded, mode) as (store, taken):
         CALLS[call](store)
         assert_reads_little(taken())
+
+
+@pytest.mark.parametrize("call", ["a run", "a claim of many", "a turn", "a key", "a lock", "many keys"])
+def test_a_plan_that_was_cached_on_a_new_database_scans_no_table(engine, call):
+    with explained(engine, "force_generic_plan") as (store, taken):
+        CALLS[call](store)
+        assert [node["Relation Name"] for node in taken() if node["Node Type"] == "Seq Scan"] == []

@@ -3,7 +3,7 @@
 from sqlalchemy.util import greenlet_spawn
 
 from chamvi_store_db.asyncio.bridge import Face
-from chamvi_store_db.records import Checkpoint
+from chamvi_store_db.records import Checkpoint, CheckpointAppend
 from chamvi_store_db.roles.checkpoints import Checkpoints
 
 
@@ -16,6 +16,6 @@ class AsyncCheckpointRepository(Face[Checkpoints]):
 
         return await greenlet_spawn(self._sync.find_one_or_fail, run_id)
 
-    async def save(self, checkpoint: Checkpoint) -> None:
+    async def save(self, checkpoint: Checkpoint | CheckpointAppend) -> None:
         """Replaces the run's checkpoint, unless that has a higher `step_index`. Writes only new messages."""
         return await greenlet_spawn(self._sync.save, checkpoint)

@@ -9,6 +9,7 @@ from sqlalchemy.util import greenlet_spawn
 from chamvi_store_db.asyncio.bridge import Face
 from chamvi_store_db.records import (
     Checkpoint,
+    CheckpointAppend,
     IdempotencyClaim,
     Progress,
     Run,
@@ -67,7 +68,7 @@ class AsyncQueue(Face[Queue]):
         run: Run,
         *,
         steps: Iterable[Step] = (),
-        checkpoint: Checkpoint | None = None,
+        checkpoint: Checkpoint | CheckpointAppend | None = None,
         usage: Usage | None = None,
         renew: timedelta | None = None,
     ) -> Progress:

@@ -32,6 +32,7 @@ from chamvi_store_db.database.sql import (
     array_of,
     array_param,
     count,
+    each,
     matches,
     param,
     params,
@@ -100,11 +101,11 @@ def _survey() -> Any:
 
 def _texts() -> Any:
     item, note = ITEMS.c, NOTES.c
+    items = select(item.seq, item.id, item.role, item.text)
+    notes = select(null(), note.key, null(), note.text).where(*in_scope(NOTES))
     return union_all(
-        select(item.seq, item.id, item.role, item.text).where(among(item.seq, array_param(item.seq, "seqs"))),
-        select(null(), note.key, null(), note.text).where(
-            *in_scope(NOTES), among(note.key, array_param(note.key, "keys"))
-        ),
+        each(array_param(item.seq, "seqs"), lambda seq: items.where(item.seq == seq)),
+        notes.where(among(note.key, array_param(note.key, "keys"))),
     )
 
 

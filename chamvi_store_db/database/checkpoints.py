@@ -1,15 +1,16 @@
 """`checkpoints` on PostgreSQL: a head row, and a child row for the messages that each save added."""
 
+from operator import itemgetter
 from typing import Any, Final, NamedTuple
 
-from sqlalchemy import CTE, delete, literal, select, update
+from sqlalchemy import CTE, delete, literal, null, select, union_all, update
 from sqlalchemy.dialects.postgresql import insert
 
 from chamvi_store_db.database.base import DatabaseRole, known_scope, scope_gate
 from chamvi_store_db.database.sql import (
     CHECKPOINTS,
     MESSAGES,
-    array_of,
+    Sql,
     matches,
     param,
     params,
@@ -35,58 +36,60 @@ class SaveShape(NamedTuple):
 def bind_checkpoint(row: Row, delta: Delta, values: Row) -> SaveShape:
     """Adds the checkpoint to `values`, and gives its shape for `save_checkpoint`."""
     values |= row
-    values["message_count"], values["size"], values["digest"] = delta.hint.head
-    values["position"], _, values["base_digest"] = delta.base or (0, 0, None)
+    _, values["message_count"], values["size"], values["digest"] = delta.hint.head
+    values["base_index"], values["position"], _, values["base_digest"] = delta.base or (0, 0, 0, None)
     values["messages"] = delta.messages
     return SaveShape(delta.base is not None, delta.messages != "[]", bool(row["conversation_scope_id"]))
 
 
-def save_checkpoint(run: CTE, shape: SaveShape) -> tuple[CTE, list[CTE]]:
-    """The write of the head, which has a row if it happened, and the writes that follow from it.
+def save_checkpoint(run_is_locked: Sql, shape: SaveShape) -> tuple[Sql, list[CTE]]:
+    """Whether the head was written, and the writes that follow from that.
 
     Both gates are tested under the head's lock. A statement that waited for it cannot see the messages
     that the holder added, so a replacement may miss some. They belong to an old epoch: no reader joins
     them, and the next replacement removes them.
     """
-    head, values = CHECKPOINTS.c, params(CHECKPOINTS, _REPLACED)
-    not_newer = head.step_index <= values["step_index"]
+    head, run_id, values = CHECKPOINTS.c, param(CHECKPOINTS.c.run_id), params(CHECKPOINTS, _REPLACED)
     statement: Any
     if shape.appends:
-        same_messages = head.digest == param(head.digest, "base_digest")
-        statement = (
-            update(CHECKPOINTS).where(head.run_id == run.c.id, not_newer, same_messages).values(values)
+        base = (
+            head.step_index == param(head.step_index, "base_index"),
+            head.digest == param(head.digest, "base_digest"),
         )
+        statement = update(CHECKPOINTS).where(run_is_locked, head.run_id == run_id, *base).values(values)
     else:
-        source = select(run.c.id, literal(0), *values.values())
+        source = select(run_id, literal(0), *values.values()).where(run_is_locked)
         statement = insert(CHECKPOINTS).from_select(["run_id", "epoch", *values], source)
         replaced = {name: statement.excluded[name] for name in values} | {"epoch": head.epoch + 1}
+        not_newer = head.step_index <= values["step_index"]
         statement = statement.on_conflict_do_update(index_elements=["run_id"], set_=replaced, where=not_newer)
-    saved = statement.returning(head.run_id, head.epoch).cte("saved")
+    saved = statement.returning(head.epoch).cte("saved")
 
     writes = []
     if shape.has_messages:
-        source = select(saved, param(MESSAGES.c.position), param(MESSAGES.c.messages))
+        source = select(run_id, saved.c.epoch, param(MESSAGES.c.position), param(MESSAGES.c.messages))
         writes.append(insert(MESSAGES).from_select(list(MESSAGES.c), source).cte("added"))
     if not shape.appends:
-        old = (MESSAGES.c.run_id == saved.c.run_id, MESSAGES.c.epoch < saved.c.epoch)
+        old = MESSAGES.c.run_id == run_id, MESSAGES.c.epoch < select(saved).scalar_subquery()
         writes.append(delete(MESSAGES).where(*old).cte("dropped"))
-    return saved, writes
+    return select(saved).exists(), writes
 
 
 @variants()
 def _save(shape: SaveShape) -> Any:
-    run = locked_run().where(*scope_gate(shape.bound)).cte("run")
-    saved, writes = save_checkpoint(run, shape)
-    result = select(select(saved.c.run_id).correlate(None).exists().label("saved"))
-    return result.select_from(saved if shape.appends else run).add_cte(*writes)
+    run_is_locked = select(locked_run().where(*scope_gate(shape.bound)).cte("run")).exists()
+    saved, writes = save_checkpoint(run_is_locked, shape)
+    return select(saved.label("saved")).where(saved if shape.appends else run_is_locked).add_cte(*writes)
 
 
 def _get() -> Any:
-    same_epoch = (MESSAGES.c.run_id == CHECKPOINTS.c.run_id, MESSAGES.c.epoch == CHECKPOINTS.c.epoch)
-    chunks = select(readable(MESSAGES.c.messages)).where(*same_epoch).order_by(MESSAGES.c.position)
-    return select(*readables(CHECKPOINTS), array_of(chunks).label("chunks")).where(
-        *matches(CHECKPOINTS, "run_id")
+    """The head, then a row for each chunk, which loads faster than an array or one long text."""
+    head = select(CHECKPOINTS).where(*matches(CHECKPOINTS, "run_id")).cte("head")
+    same_epoch = *matches(MESSAGES, "run_id"), MESSAGES.c.epoch == select(head.c.epoch).scalar_subquery()
+    chunks = select(MESSAGES.c.position, readable(MESSAGES.c.messages), *(null() for _ in head.c)).where(
+        *same_epoch
     )
+    return union_all(select(literal(-1).label("position"), null().label("chunk"), *readables(head)), chunks)
 
 
 _GET = read(_get)
@@ -97,18 +100,21 @@ _SCOPE = read(known_scope)
 
 
 class DatabaseCheckpointAccess(DatabaseRole, CheckpointAccess):
-    def _head(self, run_id: str) -> Head | None:
-        row = self._db.row(_HEAD, {"run_id": run_id})
-        return None if row is None else Head(**row)
-
-
-class DatabaseCheckpointRepository(DatabaseCheckpointAccess, Checkpoints):
     def _knows_scope(self, scope_id: str) -> bool:
         return bool(self._db.run(_SCOPE, {"conversation_scope_id": scope_id}))
 
+    def _head(self, run_id: str) -> Head | None:
+        row = self._db.row(_HEAD, {"run_id": run_id})
+        return None if row is None else Head.of(row)
+
+
+class DatabaseCheckpointRepository(DatabaseCheckpointAccess, Checkpoints):
     def _write(self, row: Row, delta: Delta) -> Row | None:
         values: Row = {}
         return self._db.row(_save(bind_checkpoint(row, delta, values)), values)
 
     def _get(self, run_id: str | None) -> Row | None:
-        return self._db.row(_GET, {"run_id": run_id})
+        found = sorted(self._db.run(_GET, {"run_id": run_id}), key=itemgetter(0))
+        if not found:
+            return None
+        return dict(zip(_GET.template[1], found[0], strict=True), chunks=[row[1] for row in found[1:]])

@@ -34,6 +34,7 @@ from chamvi_store_db.database.sql import (
     among,
     array_of,
     array_param,
+    each,
     param,
     unindexed,
     variants,
@@ -85,11 +86,11 @@ def _by_age(timed: bool, bound: int, agents: Sql | None) -> Select[Any]:
     if agents is None:
         return select(_first(run, due, bound, *where).subquery())
     agent = func.unnest(agents).table_valued("name").render_derived("agent")
-    each = _first(run, due, bound, run.c.agent == agent.c.name, *where).lateral()
-    return select(each).join_from(agent, each, true())
+    firsts = _first(run, due, bound, run.c.agent == agent.c.name, *where).lateral()
+    return select(firsts).join_from(agent, firsts, true())
 
 
-def _from_backlog(bound: int, agents: Sql | None) -> Select[Any]:
+def _from_backlog(agents: Sql | None) -> Select[Any]:
     """Skips from key to key, so a long line costs what a short one does."""
     run = RUNS.alias("run")
     pair = run.c.agent, run.c.concurrency_key
@@ -100,9 +101,18 @@ def _from_backlog(bound: int, agents: Sql | None) -> Select[Any]:
     heads = select(lines.first_in_line(keys.c.agent, keys.c.concurrency_key)).select_from(keys)
     if agents is not None:
         heads = heads.where(among(keys.c.agent, agents))
-    due = func.coalesce(run.c.available_at, run.c.created_at)
-    where = among(run.c.id, array_of(heads)), unindexed(and_(run.c.in_backlog, _is_due(run)))
-    return select(_first(run, due, bound, *where).subquery())
+    # Most heads are blocked, so they are looked up and sorted before any is locked.
+    ready = unindexed(and_(run.c.in_backlog, _is_due(run)))
+    head = select(run.c.id, func.coalesce(run.c.available_at, run.c.created_at).label("due")).where(ready)
+    found = each(array_of(heads), lambda id: head.where(run.c.id == id)).subquery()
+    ordered = select(found).order_by(found.c.due, found.c.id).offset(0).subquery("ordered")
+    lock = (
+        head.where(run.c.id == ordered.c.id)
+        .with_for_update(key_share=True, skip_locked=True)
+        .lateral("locked")
+    )
+    first = select(lock).join_from(ordered, lock, true()).order_by(ordered.c.due, ordered.c.id).limit(_LIMIT)
+    return select(first.subquery())
 
 
 def claim_next(limit: int, by_agent: bool) -> Statement:
@@ -113,20 +123,19 @@ def claim_next(limit: int, by_agent: bool) -> Statement:
 @variants()
 def _claim_next(bound: int, by_agent: bool) -> Any:
     agents = array_param(RUNS.c.agent, "agents") if by_agent else None
-    found = union_all(
-        _by_age(False, bound, agents), _by_age(True, bound, agents), _from_backlog(bound, agents)
-    )
+    found = union_all(_by_age(False, bound, agents), _by_age(True, bound, agents), _from_backlog(agents))
     due = found.subquery("due")
     order = due.c.due, due.c.id
     picked = (
         select(due.c.id, func.row_number().over(order_by=order).label("n")).order_by(*order).limit(_LIMIT)
     )
     taken = picked.cte("taken").prefix_with("MATERIALIZED")
+    expected_to_be_few = taken.c.n + 0 == taken.c.n  # always true, but keeps the join on the primary key
     # Two workers whose snapshots differ can each see a run of one key as first in line. The unique index on
     # `holds_key` then refuses the second.
     return (
         update(RUNS)
-        .where(RUNS.c.id == taken.c.id, among(RUNS.c.id, array_of(select(taken.c.id).correlate(None))))
+        .where(RUNS.c.id == taken.c.id, expected_to_be_few)
         .values(
             **STARTED,
             claim_owner=param(RUNS.c.claim_owner).concat(cast(taken.c.n, Text)),

@@ -4,7 +4,7 @@ from datetime import datetime
 from operator import itemgetter
 from typing import Any, Final
 
-from sqlalchemy import CTE, case, false, literal, null, select, true, union_all, update
+from sqlalchemy import case, false, literal, null, select, true, union_all, update
 
 from chamvi_store_db.database.base import scope_gate
 from chamvi_store_db.database.changes import Shape, bind, conditions
@@ -49,30 +49,37 @@ def _record(guard: Shape, columns: tuple[str, ...], steps: int, checkpoint: Save
 
     A takeover that commits first fails the fence when the lock is granted. One that comes later waits.
     """
-    fence = [*matches(RUNS, "id"), *conditions(guard, "if")]
+    this_run, fence = RUNS.c.id == param(RUNS.c.id), conditions(guard, "if")
     values: dict[str, Sql] = params(RUNS, columns)
-    saved: Sql = false()
-    writes: list[CTE] = []
-    if checkpoint:
-        locked = (
-            select(RUNS.c.id).where(*fence, *scope_gate(checkpoint.bound)).with_for_update(key_share=True)
-        )
-        run = locked.cte("run")
-        head, writes = save_checkpoint(run, checkpoint)
-        saved = select(head.c.run_id).exists()
-        # An append that does not fit writes nothing at all, and is offered again in another form.
-        fence = [*matches(RUNS, "id"), saved if checkpoint.appends else select(run).exists()]
-        not_later = CHECKPOINTS.c.step_index >= param(CHECKPOINTS.c.step_index)
-        stays = select(CHECKPOINTS.c.run_id).where(*matches(CHECKPOINTS, "run_id"), not_later).cte("stays")
-        advanced = saved & ~select(stays).exists()
+    outcome = [RUNS.c.cancel_requested, readable(RUNS.c.claim_expires_at)]
+    if not checkpoint:
+        statement = update(RUNS).where(this_run, *fence).values(values).returning(*outcome)
+        if not steps:
+            return statement
+        updated = select(statement.cte("updated"))
+        return updated.add_cte(insert_steps(steps, updated.exists()).cte("steps"))
+
+    locked = select(RUNS.c.id).where(this_run, *fence, *scope_gate(checkpoint.bound))
+    run_is_locked = select(locked.with_for_update(key_share=True).cte("run")).exists()
+    saved, writes = save_checkpoint(run_is_locked, checkpoint)
+    if (
+        checkpoint.appends
+    ):  # one that does not fit writes nothing at all, and is offered again in another form
+        gate, saved = saved, true()
+    else:
+        gate, not_later = run_is_locked, CHECKPOINTS.c.step_index >= param(CHECKPOINTS.c.step_index)
+        stays = select(CHECKPOINTS.c.run_id).where(*matches(CHECKPOINTS, "run_id"), not_later).exists()
+        advanced = select(select((saved & ~stays).label("advanced")).cte("outcome")).scalar_subquery()
         for name, value in ADVANCED.items():
             values[name] = case((advanced, null() if value is None else literal(value)), else_=RUNS.c[name])
-    outcome = RUNS.c.id, RUNS.c.cancel_requested, readable(RUNS.c.claim_expires_at)
-    updated = update(RUNS).where(*fence).values(values).returning(*outcome).cte("updated")
     if steps:
-        writes.append(insert_steps(updated.c.id, steps).cte("steps"))
-    return select(updated.c.cancel_requested, updated.c.claim_expires_at, saved.label("saved")).add_cte(
-        *writes
+        writes.append(insert_steps(steps, gate).cte("steps"))
+    return (
+        update(RUNS)
+        .where(this_run, gate)
+        .values(values)
+        .returning(*outcome, saved.label("saved"))
+        .add_cte(*writes)
     )
 
 
@@ -102,7 +109,12 @@ class DatabaseQueue(DatabaseRunAccess, DatabaseCheckpointAccess, Queue):
         return []
 
     def _record(self, turn: Turn, delta: Delta | None) -> Row | None:
-        values = {"id": turn.run_id, **turn.change.columns}
-        checkpoint = bind_checkpoint(turn.checkpoint, delta, values) if turn.checkpoint and delta else None
+        columns, checkpoint = turn.change.columns, None
+        values: Row = {"id": turn.run_id}
+        if turn.checkpoint and delta:
+            checkpoint = bind_checkpoint(turn.checkpoint, delta, values)
+            if delta.base and delta.base.step_index < delta.hint.head.step_index:
+                columns = {**columns, **ADVANCED}  # an append names the step that it follows
+        values |= columns
         guard, steps = bind(turn.change.guard, "if", values), bind_steps(turn.steps, values)
-        return self._db.row(_record(guard, tuple(turn.change.columns), steps, checkpoint), values)
+        return self._db.row(_record(guard, tuple(columns), steps, checkpoint), values)

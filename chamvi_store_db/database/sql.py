@@ -189,6 +189,13 @@ def among(column: Sql, array: Sql) -> Sql:
     return column == func.any(array)
 
 
+def each(array: Sql, lookup: Callable[[Sql], Select[Any]]) -> Select[Any]:
+    """The row that `lookup` finds for each value. A plan for `among`, cached on a new table, may scan it."""
+    given = func.unnest(array).table_valued("value").render_derived()
+    found = lookup(given.c.value).limit(1).lateral()
+    return select(found).join_from(given, found, true())
+
+
 def unindexed(condition: Sql) -> Sql:
     """A condition that the planner cannot answer from an index, so that it stays with the one meant."""
     return condition.self_group().is_(true())

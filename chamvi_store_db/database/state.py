@@ -12,9 +12,9 @@ from chamvi_store_db.database.sql import (
     OFFSET,
     STATE,
     Sql,
-    among,
     array_param,
     count,
+    each,
     matches,
     param,
     read,
@@ -76,7 +76,9 @@ _SET = write(lambda: upsert(STATE))
 _SET_MANY = write(_set_many)
 _DELETE = write(lambda: delete(STATE).where(*matches(STATE, "agent", "key")))
 _GET = read(lambda: select(readable(STATE.c.value)).where(*matches(STATE, "agent", "key")))
-_GET_MANY = read(lambda: _entries().where(among(STATE.c.key, array_param(STATE.c.key, "keys"))))
+_GET_MANY = read(
+    lambda: each(array_param(STATE.c.key, "keys"), lambda key: _entries().where(STATE.c.key == key))
+)
 _LIST = read(lambda: _entries().order_by(STATE.c.key).limit(LIMIT).offset(OFFSET))
 _UPSERT_DOCUMENT = write(lambda: upsert(DOCUMENTS))
 _DELETE_DOCUMENT = write(lambda: delete(DOCUMENTS).where(*matches(DOCUMENTS, "agent", "collection", "id")))

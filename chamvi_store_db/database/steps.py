@@ -2,7 +2,7 @@
 
 from typing import Any, Final
 
-from sqlalchemy import FromClause, Select, func, insert, literal, select, true, union_all
+from sqlalchemy import Column, FromClause, Select, func, insert, select, values
 
 from chamvi_store_db.database.base import DatabaseRole
 from chamvi_store_db.database.sql import (
@@ -30,32 +30,24 @@ def bind_steps(steps: list[Row], params: Row) -> int:
         params |= {f"step_{column.name}": [step[column.name] for step in steps] for column in _COLUMNS}
         return _FEW + 1
     for step, names in zip(steps, _NAMES, strict=False):
-        for column, name in names:
-            params[name] = step[column]
+        for key, name in names:
+            params[name] = step[key]
     return len(steps)
 
 
 _NAMES: Final = [[(column.name, f"step{n}_{column.name}") for column in _COLUMNS] for n in range(_FEW)]
 
 
-def insert_steps(run_id: Sql, shape: int) -> Any:
-    """Appends the steps in order, if the source of `run_id` has a row."""
+def insert_steps(shape: int, gate: Sql) -> Any:
+    """Appends the steps in order, if `gate` holds."""
     steps: FromClause
     if shape > _FEW:
         arrays = func.unnest(*(array_param(column, f"step_{column.name}") for column in _COLUMNS))
-        steps = arrays.table_valued(
-            *(column.name for column in _COLUMNS), with_ordinality="n"
-        ).render_derived("step")
+        steps = arrays.table_valued(*(column.name for column in _COLUMNS)).render_derived("step")
     else:
-        each: list[Select[Any]] = [
-            select(
-                literal(n).label("n"), *(param(STEPS.c[column], name).label(column) for column, name in names)
-            )
-            for n, names in enumerate(_NAMES[:shape])
-        ]
-        steps = union_all(*each).subquery("step")
-    source = select(run_id, *(steps.c[column.name] for column in _COLUMNS)).join(steps, true())
-    return insert(STEPS).from_select([STEPS.c.run_id, *_COLUMNS], source.order_by(steps.c.n))
+        rows = [tuple(param(STEPS.c[column], name) for column, name in names) for names in _NAMES[:shape]]
+        steps = values(*(Column(column.name, column.type) for column in _COLUMNS), name="step").data(rows)
+    return insert(STEPS).from_select([STEPS.c.run_id, *_COLUMNS], select(param(RUNS.c.id), steps).where(gate))
 
 
 def locked_run() -> Select[tuple[str]]:

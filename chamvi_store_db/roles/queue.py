@@ -15,6 +15,7 @@ from chamvi_store_db.records import (
     TERMINAL,
     UNFINISHED,
     Checkpoint,
+    CheckpointAppend,
     Claim,
     IdempotencyClaim,
     Progress,
@@ -136,7 +137,7 @@ class Queue(RunAccess, CheckpointAccess):
         run: Run,
         *,
         steps: Iterable[Step] = (),
-        checkpoint: Checkpoint | None = None,
+        checkpoint: Checkpoint | CheckpointAppend | None = None,
         usage: Usage | None = None,
         renew: timedelta | None = None,
     ) -> Progress:
@@ -161,11 +162,11 @@ class Queue(RunAccess, CheckpointAccess):
             if row["run_id"] != id:
                 raise invalid("checkpoint", "must belong to the run")
             turn = Turn(id, Change(guard, columns), step_rows, row)
-            result = self._save(row, checkpoint.messages, lambda delta: self._record(turn, delta))
+            result = self._save(row, checkpoint, lambda delta: self._record(turn, delta))
         if result is None:
             stored = self._get(id)
-            if checkpoint and checkpoint.conversation and stored and passes(stored, guard):
-                raise unknown_scope()
+            if checkpoint and stored and passes(stored, guard) and (error := self._refusal(row, checkpoint)):
+                raise error
             raise refusal(id, guard, stored)
         return Progress(bool(result["cancel_requested"]), rows.utc(result["claim_expires_at"]))
 
@@ -247,4 +248,4 @@ class Queue(RunAccess, CheckpointAccess):
 
     @abstractmethod
     def _record(self, turn: Turn, delta: Delta | None) -> Row | None:
-        """`cancel_requested`, `claim_expires_at` and `saved`, or `None` with nothing written."""
+        """`cancel_requested`, `claim_expires_at` and, with a checkpoint, `saved`. `None` if refused."""

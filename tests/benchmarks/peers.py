@@ -31,6 +31,7 @@ from tests.benchmarks.harness import (
 )
 from tests.benchmarks.workload import agent_run, flat, start, transcript
 
+DELTAS = "LangGraph delta channel"
 SMALL = {"plan": "pro", "seats": 3, "tags": ["early", "eu"]}
 
 
@@ -62,33 +63,32 @@ def whole_runs(server, store, url):
             peers = {
                 "LangGraph": langgraph.Peer(plain, turns),
                 "LangGraph, server set to lz4": langgraph.Peer(lz4, turns),
-                "LangGraph delta channel": langgraph.Peer(plain, turns, langgraph.Deltas),
+                DELTAS: langgraph.Peer(plain, turns, langgraph.Deltas),
             }
-            sides = {"ours": partial(agent_run, store, turns)} | {
-                name: peer.run for name, peer in peers.items()
+            ours = {
+                "ours": partial(agent_run, store, turns),
+                "appending": partial(agent_run, store, turns, True),
             }
+            sides = ours | {name: peer.run for name, peer in peers.items()}
             times = medians(sides, rounds=rounds, warm=200 // count)
             ids = {name: side() for name, side in sides.items()}
-            assert store.checkpoints.find_one(ids["ours"]).messages == flat(turns)
-            assert [step.output for step in store.steps.find(ids["ours"])] == flat(turns)
+            for name in ours:
+                assert store.checkpoints.find_one(ids[name]).messages == flat(turns)
+                assert [step.output for step in store.steps.find(ids[name])] == flat(turns)
+            work = f"{count}-turn run"
             for name, peer in peers.items():
                 assert peer.messages(ids[name]) == flat(turns)
-                yield Result(
-                    f"{count}-turn run",
-                    name,
-                    times["ours"],
-                    times[name],
-                    target if name == "LangGraph" else None,
-                )
+                yield Result(work, name, times["ours"], times[name], target if name == "LangGraph" else None)
+            yield Result(f"{work}, `CheckpointAppend`", DELTAS, times["appending"], times[DELTAS])
             if count == 200:
                 wal = {name: wal_bytes(server, side) for name, side in sides.items()}
-                for name, least in (("LangGraph", 15), ("LangGraph delta channel", None)):
+                for name, least in (("LangGraph", 15), (DELTAS, None)):
                     yield Result("WAL of the 200-turn run", name, wal["ours"], wal[name], least, megabytes)
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 times = process.submit(load_elsewhere, url, plain_url, ids, flat(turns)).result()
             work = f"Load {len(json.dumps(flat(turns))) // 1000} KB in a new process"
             yield Result(work, "LangGraph", times["ours"], times["snapshot"], 1.5 if count == 25 else None)
-            yield Result(work, "LangGraph delta channel", times["ours"], times["deltas"])
+            yield Result(work, DELTAS, times["ours"], times["deltas"])
 
 
 def load_elsewhere(url, peer_url, ids, expected):
@@ -97,7 +97,7 @@ def load_elsewhere(url, peer_url, ids, expected):
         sides = {
             "ours": lambda: store.checkpoints.find_one(ids["ours"]).messages,
             "snapshot": partial(langgraph.load_snapshot, saver, ids["LangGraph"]),
-            "deltas": partial(langgraph.load_deltas, saver, ids["LangGraph delta channel"]),
+            "deltas": partial(langgraph.load_deltas, saver, ids[DELTAS]),
         }
         assert all(side() == expected for side in sides.values())
         return medians(sides, calls=20)

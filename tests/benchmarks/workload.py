@@ -4,7 +4,7 @@ import random
 from datetime import UTC, datetime, timedelta
 from pydoc_data.topics import topics
 
-from chamvi_store_db import Checkpoint, Run, Step, Trigger, Usage
+from chamvi_store_db import Checkpoint, CheckpointAppend, Run, Step, Trigger, Usage
 from tests.benchmarks.harness import unique
 
 LEASE = timedelta(minutes=1)
@@ -68,21 +68,25 @@ def start(store):
     return run
 
 
-def progress(run, index, turn, messages):
+def progress(run, index, turn, messages, appending=False):
     """The arguments of `record_progress` for one turn: a step for each message, and the transcript."""
     now = datetime.now(UTC)
     steps = [
         Step(run_id=run.id, index=2 * index + n, kind=kind, started_at=now, finished_at=now, output=message)
         for n, (kind, message) in enumerate(zip(("llm", "tool"), turn, strict=False))
     ]
-    checkpoint = Checkpoint(run_id=run.id, step_index=steps[-1].index, messages=messages, created_at=now)
+    fields = {"run_id": run.id, "step_index": steps[-1].index, "created_at": now}
+    if appending and index:
+        checkpoint = CheckpointAppend(after=len(messages) - len(turn), messages=turn, **fields)
+    else:
+        checkpoint = Checkpoint(messages=messages, **fields)
     return {"steps": steps, "checkpoint": checkpoint, "usage": Usage(900 * index, 90 * index), "renew": LEASE}
 
 
-def agent_run(store, turns):
+def agent_run(store, turns, appending=False):
     """From intake to completed. Returns the run's id."""
     run, messages = start(store), []
     for index, turn in enumerate(turns):
         messages += turn
-        store.queue.record_progress(run, **progress(run, index, turn, messages))
+        store.queue.record_progress(run, **progress(run, index, turn, messages, appending))
     return store.queue.finish(run, "completed", output="done").id
