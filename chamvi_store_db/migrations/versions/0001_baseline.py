@@ -254,6 +254,9 @@ def tune_storage(op: Operations, tables: list[Table]) -> None:
         "autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 1000,"
         " autovacuum_analyze_scale_factor = 0.02, autovacuum_analyze_threshold = 500)"
     )
+    # A turn's messages are a few KB. Kept in the row, they need no second table and index.
+    for name, value in (("checkpoint_messages", "messages"), ("steps", "input"), ("steps", "output")):
+        op.execute(f"ALTER TABLE chamvi_{name} ALTER {value} SET STORAGE MAIN")
     compress = "".join(
         f'    ALTER TABLE {table.name} ALTER "{column.name}" SET COMPRESSION lz4;\n'
         for table in tables
