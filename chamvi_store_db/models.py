@@ -109,7 +109,7 @@ class RunModel(Base):
     holds_key: Mapped[bool]
     """`claim_next` gave this run its concurrency key, and the run is still active."""
     in_backlog: Mapped[bool]
-    """Queued when its key already had a long line, so `claim_next` finds it by key and not by age."""
+    """Queued behind an active run or a long line, so `claim_next` finds it by key and not by age."""
 
     # No index names `updated_at`, the claim or `attempts`, so heartbeats and turns are HOT updates.
     __table_args__ = (

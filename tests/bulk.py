@@ -53,7 +53,7 @@ def blocked(engine, count, keys=1):
     runs(
         engine, "holder", keys, status="'waiting'", available_at=NEVER, concurrency_key=key, holds_key="true"
     )
-    runs(engine, "behind", count, concurrency_key=key, in_backlog=f"n >= {LONG_LINE * keys}")
+    runs(engine, "behind", count, concurrency_key=key, in_backlog="true")
 
 
 def lines(engine, count, keys):

@@ -31,3 +31,13 @@ def test_what_a_transaction_wrote_stays_locked_until_it_ends(store, database_url
         assert (other.runs.find().total, other.conversations.active_run(scope)) == (1, None)
     assert len(other.queue.claim_next("other", TTL, limit=2)) == 2
     engine.dispose()
+
+
+def test_an_open_claim_locks_only_the_backlog_that_it_takes(store):
+    for key in "abc":
+        store.runs.insert(make_run(f"{key}-first", status="running", concurrency_key=key))
+        store.queue.enqueue(make_run(key, concurrency_key=key))
+        store.runs.update(f"{key}-first", status="completed")
+    with store.transaction() as view:
+        assert [run.id for run in view.queue.claim_next("one", TTL)] == ["a"]
+        assert [run.id for run in store.queue.claim_next("two", TTL, limit=5)] == ["b", "c"]

@@ -32,9 +32,7 @@ from chamvi_store_db.database.sql import (
     Sql,
     Statement,
     among,
-    array_of,
     array_param,
-    each,
     param,
     unindexed,
     variants,
@@ -90,6 +88,14 @@ def _by_age(timed: bool, bound: int, agents: Sql | None) -> Select[Any]:
     return select(firsts).join_from(agent, firsts, true())
 
 
+def _due_at(run: FromClause) -> Sql:
+    return func.coalesce(run.c.available_at, run.c.created_at)
+
+
+def _takeable(run: FromClause) -> Sql:
+    return unindexed(and_(run.c.in_backlog, _is_due(run)))
+
+
 def _from_backlog(agents: Sql | None) -> Select[Any]:
     """Skips from key to key, so a long line costs what a short one does."""
     run = RUNS.alias("run")
@@ -98,19 +104,16 @@ def _from_backlog(agents: Sql | None) -> Select[Any]:
     keys = select(first_key.subquery()).cte("keys", recursive=True)
     following = first_key.where(tuple_(*pair) > tuple_(*keys.c)).lateral("following")
     keys = keys.union_all(select(following).join_from(keys, following, true()))
-    heads = select(lines.first_in_line(keys.c.agent, keys.c.concurrency_key)).select_from(keys)
+    member, line = lines.line(keys.c.agent, keys.c.concurrency_key)
+    facts = _takeable(member).label("takeable"), _due_at(member).label("due")
+    head = line.add_columns(*facts).limit(1).lateral("head")
+    heads = select(head.c.id, head.c.due).join_from(keys, head, true()).where(head.c.takeable)
     if agents is not None:
         heads = heads.where(among(keys.c.agent, agents))
-    # Most heads are blocked, so they are looked up and sorted before any is locked.
-    ready = unindexed(and_(run.c.in_backlog, _is_due(run)))
-    head = select(run.c.id, func.coalesce(run.c.available_at, run.c.created_at).label("due")).where(ready)
-    found = each(array_of(heads), lambda id: head.where(run.c.id == id)).subquery()
-    ordered = select(found).order_by(found.c.due, found.c.id).offset(0).subquery("ordered")
-    lock = (
-        head.where(run.c.id == ordered.c.id)
-        .with_for_update(key_share=True, skip_locked=True)
-        .lateral("locked")
-    )
+    # They are sorted before any is locked, so that no more are locked than are wanted.
+    ordered = heads.order_by(head.c.due, head.c.id).offset(0).subquery("ordered")
+    again = select(run.c.id, _due_at(run).label("due")).where(run.c.id == ordered.c.id, _takeable(run))
+    lock = again.with_for_update(key_share=True, skip_locked=True).lateral("locked")
     first = select(lock).join_from(ordered, lock, true()).order_by(ordered.c.due, ordered.c.id).limit(_LIMIT)
     return select(first.subquery())
 

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any, Final
 
-from sqlalchemy import FromClause, Select, case, null, select, true
+from sqlalchemy import FromClause, Select, case, func, null, select, true
 
 from chamvi_store_db.database.sql import RUNS, Sql
 from chamvi_store_db.records import UNFINISHED
 
 LONG_LINE: Final = 8
-"""A run that joins a line this long is `in_backlog`, so `claim_next` never walks over more of one key."""
+"""`claim_next` walks over at most this many blocked runs of one key. Later ones are `in_backlog`."""
 
 
 def line(agent: Sql, key: Sql) -> tuple[FromClause, Select[Any]]:
@@ -25,8 +25,13 @@ def first_in_line(agent: Sql, key: Sql) -> Sql:
     return line(agent, key)[1].limit(1).scalar_subquery()
 
 
-def is_long(agent: Sql, key: Sql) -> Sql:
-    return line(agent, key)[1].offset(LONG_LINE - 1).limit(1).scalar_subquery().is_not(None)
+def is_backed_up(agent: Sql, key: Sql) -> Sql:
+    """Whether the line is long, or is behind an active run."""
+    run, query = line(agent, key)
+    front = query.with_only_columns(run.c.status).limit(LONG_LINE).subquery("front")
+    return select(
+        (func.count() == LONG_LINE) | (func.count().filter(front.c.status != "queued") > 0)
+    ).scalar_subquery()
 
 
 def next_active(agent: Sql, key: Sql, is_due: Callable[[FromClause], Sql]) -> Sql:

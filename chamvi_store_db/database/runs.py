@@ -40,7 +40,7 @@ def insert_run(joins_line: bool, *where: Sql) -> Any:
     values = params(RUNS)
     values["holds_key"] = false()
     values["in_backlog"] = (
-        lines.is_long(values["agent"], values["concurrency_key"]) if joins_line else false()
+        lines.is_backed_up(values["agent"], values["concurrency_key"]) if joins_line else false()
     )
     return insert(RUNS).from_select(list(values), select(*values.values()).where(*where)).returning(RUNS.c.id)
 
