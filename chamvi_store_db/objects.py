@@ -38,8 +38,12 @@ def simplify(value: Any) -> Any:
     return NotImplemented
 
 
+def is_model_class(kind: type) -> bool:
+    return hasattr(kind, "__pydantic_fields_set__")
+
+
 def is_model(value: object) -> bool:
-    return hasattr(type(value), "__pydantic_fields_set__")
+    return is_model_class(type(value))
 
 
 def is_pydantic(value: object) -> bool:

@@ -5,16 +5,17 @@ refuses it unless that is what is stored, so nothing that a process remembers ha
 """
 
 import hashlib
-import pickle
 import threading
 from collections import OrderedDict
 from typing import Any, Final, NamedTuple
 
-from chamvi_store_db import limits, objects, values
+from chamvi_store_db import limits, values
 from chamvi_store_db.errors import invalid
+from chamvi_store_db.unchanged import Remembered
 
-_BLOCK: Final = 16
 _REMEMBERED_RUNS: Final = 10_000
+_REMEMBERED_BYTES: Final = 64 * 2**20
+_OBJECT_BYTES: Final = 48
 
 
 class Head(NamedTuple):
@@ -31,11 +32,11 @@ class Head(NamedTuple):
 
 
 class Hint(NamedTuple):
-    """What this process last saved or loaded. Only a save gives it a fingerprint and a hasher."""
+    """What this process last saved or loaded. Only a save gives it the last two fields."""
 
     head: Head
-    fingerprint: bytes | None = None
     hasher: Any = None
+    messages: Remembered | None = None
 
 
 class Delta(NamedTuple):
@@ -47,10 +48,12 @@ class Delta(NamedTuple):
 
 
 class Hints:
-    """The hint of each recently saved or loaded run."""
+    """The hint of each recently saved or loaded run. The latest few also hold on to their messages."""
 
     def __init__(self) -> None:
         self._hints: OrderedDict[str, Hint] = OrderedDict()
+        self._weights: OrderedDict[str, int] = OrderedDict()
+        self._weight = 0
         self._lock = threading.Lock()
         self.get = self._hints.get
 
@@ -58,24 +61,34 @@ class Hints:
         with self._lock:
             self._hints[run_id] = hint
             self._hints.move_to_end(run_id)
+            self._weight -= self._weights.pop(run_id, 0)
+            if hint.messages:
+                self._weights[run_id] = hint.head.size + _OBJECT_BYTES * hint.messages.objects
+                self._weight += self._weights[run_id]
             if len(self._hints) > _REMEMBERED_RUNS:
-                self._hints.popitem(last=False)
+                self._weight -= self._weights.pop(self._hints.popitem(last=False)[0], 0)
+            while self._weight > _REMEMBERED_BYTES:
+                oldest, weight = self._weights.popitem(last=False)
+                self._weight -= weight
+                self._hints[oldest] = Hint(self._hints[oldest].head)
+
+    def let_go(self, run_id: str) -> None:
+        """Frees the messages of a run that this process has stopped working on."""
+        if (hint := self.get(run_id)) and hint.messages:
+            self.put(run_id, Hint(hint.head))
 
 
 def extend(hint: Hint, step_index: int, messages: list[Any]) -> Delta | None:
-    """The append that needs only the new messages encoded, if the earlier ones are as last saved."""
-    last_index, count, size, _ = hint.head
-    if hint.fingerprint is None or step_index < last_index or not 0 < count <= len(messages):
+    """The append that needs only the new messages encoded, if the earlier ones are those last saved."""
+    last_index, count, _, _ = hint.head
+    if not (hint.messages and count and step_index >= last_index and hint.messages.starts(messages, count)):
         return None
-    prints = _Fingerprints(messages, size)
-    if prints.of_first(count) != hint.fingerprint:
-        return None
-    tail = values.encode_bytes(messages[count:], "messages", first_index=count)
-    delta = append(hint, step_index, len(messages) - count, tail)
-    prints.size = delta.hint.head.size
-    return Delta(
-        delta.base, delta.messages, Hint(delta.hint.head, prints.of_first(len(messages)), delta.hint.hasher)
+    new = messages[count:]
+    base, tail, after = append(
+        hint, step_index, len(new), values.encode_bytes(new, "messages", first_index=count)
     )
+    # If this is not saved, the old hint remembers more messages than its head has, and so matches none.
+    return Delta(base, tail, Hint(after.head, after.hasher, hint.messages.add(new)))
 
 
 def append(hint: Hint, step_index: int, count: int, tail: bytes) -> Delta:
@@ -92,7 +105,7 @@ def append(hint: Hint, step_index: int, count: int, tail: bytes) -> Delta:
     return Delta(
         base,
         tail.decode(),
-        Hint(Head(step_index, base.message_count + count, size, hasher.digest()), None, hasher),
+        Hint(Head(step_index, base.message_count + count, size, hasher.digest()), hasher),
     )
 
 
@@ -104,10 +117,8 @@ class Encoded:
         self._body = memoryview(self._text)[:-1]
         self.size = len(self._text)
         hasher = hashlib.sha256(self._body)
-        fingerprint = _Fingerprints(messages, self.size).of_first(len(messages))
-        self._hint = Hint(
-            Head(step_index, len(messages), len(self._body), hasher.digest()), fingerprint, hasher
-        )
+        head = Head(step_index, len(messages), len(self._body), hasher.digest())
+        self._hint = Hint(head, hasher, Remembered().add(messages))
 
     def replacement(self) -> Delta:
         return Delta(None, self._text.decode(), self._hint)
@@ -123,65 +134,3 @@ class Encoded:
         ):
             return None
         return Delta(head, f"[{self._text[head.size + 1 : -1].decode()}]", self._hint)
-
-
-class _Fingerprints:
-    """Digests of the first messages of a list, at a small part of the cost of checking and encoding them.
-
-    The pickler is only a fast way to visit values: it tells `1`, `1.0` and `True` and key orders apart,
-    and its output is hashed as it streams, never kept or loaded. Messages go in fixed blocks and
-    then one by one, so that a longer prefix goes on from the work on a shorter one.
-    """
-
-    def __init__(self, messages: list[Any], size: int) -> None:
-        self.size = size
-        self._messages = messages
-        self._in_blocks = self._done = self._spent = 0
-        self._blocks = hashlib.sha256()
-        self._sink = self._blocks.copy()
-
-    def of_first(self, count: int) -> bytes | None:
-        """`None` if they cannot be visited, or far outgrow `size`, which is what they take as JSON."""
-        pickler = _StatePickler(self, protocol=5)
-        pickler.fast = True  # no memo, so that equal values give equal bytes however they are shared
-        try:
-            if self._in_blocks + _BLOCK <= count:
-                self._sink = self._blocks
-                while self._in_blocks + _BLOCK <= count:
-                    pickler.dump(self._messages[self._in_blocks : self._in_blocks + _BLOCK])
-                    self._in_blocks += _BLOCK
-                self._sink, self._done = self._blocks.copy(), self._in_blocks
-            for message in self._messages[self._done : count]:
-                pickler.dump(message)
-        except Exception:  # encoding the messages will name the cause, if it is a fault
-            return None
-        self._done = count
-        return self._sink.digest()
-
-    def write(self, data: Any) -> None:
-        self._spent += len(data)
-        if self._spent > 8 * self.size + 65_536:
-            raise OverflowError
-        self._sink.update(data)
-
-
-class _StatePickler(pickle.Pickler):
-    """Visits an object by what decides its JSON form, never by its own idea of pickling."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if value is tuple:
-            return NotImplemented
-        kind = type(value)
-        state: object
-        if objects.is_model(value):
-            state = (
-                vars(value),
-                sorted(value.__pydantic_fields_set__),
-                value.__pydantic_extra__,
-                value.__pydantic_private__,
-            )
-        elif objects.is_pydantic(value):  # a computed field can read any attribute
-            state = objects.simplify(value), getattr(value, "__dict__", None)
-        elif (state := objects.simplify(value)) is NotImplemented:
-            raise TypeError
-        return tuple, (id(kind), kind.__qualname__, state)

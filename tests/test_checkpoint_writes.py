@@ -1,5 +1,7 @@
 """A checkpoint writes only what is new, and a heartbeat touches no index."""
 
+import weakref
+from dataclasses import dataclass
 from datetime import timedelta
 
 import pytest
@@ -61,3 +63,40 @@ def test_heartbeats_and_turns_are_hot_updates(store, engine, clock):
             queue.record_progress(run, renew=TTL)
             queue.record_progress(run, checkpoint=make_checkpoint(step_index=index), renew=TTL)
         assert connection.scalar(hot) - before == 6
+
+
+def test_messages_that_are_built_anew_each_turn_are_still_appended(store, engine):
+    store.runs.insert(make_run())
+    for index in range(1, 5):
+        store.checkpoints.save(make_checkpoint(step_index=index, messages=[{"n": [n]} for n in range(index)]))
+    assert scalar(engine, "SELECT array_agg(epoch) FROM chamvi_checkpoint_messages") == [0] * 4
+
+
+def test_a_value_that_moves_between_neighbouring_lists_is_saved(any_store):
+    any_store.runs.insert(make_run())
+    messages = [["a", "b"], ["c"]]
+    any_store.checkpoints.save(make_checkpoint(messages=messages))
+    messages[1].insert(0, messages[0].pop())
+    any_store.checkpoints.save(make_checkpoint(messages=messages))
+    assert any_store.checkpoints.find_one("run").messages == [["a"], ["b", "c"]]
+
+
+@dataclass
+class Message:
+    text: str
+
+
+def test_the_store_lets_go_of_messages_when_a_run_ends_or_others_crowd_them_out(store):
+    def saved(id, size):
+        store.queue.enqueue(make_run(id))
+        (run,), message = store.queue.claim_next("worker", TTL), Message("x" * size)
+        store.queue.record_progress(run, checkpoint=make_checkpoint(id, messages=[message]))
+        return run, weakref.ref(message)
+
+    (_, idle), (run, ended) = saved("idle", 1), saved("ended", 1)
+    store.queue.finish(run, "completed")
+    assert ended() is None
+    assert idle() is not None
+    for id in ("large", "larger"):
+        saved(id, 33 * 2**20)
+    assert idle() is None

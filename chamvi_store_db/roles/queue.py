@@ -233,6 +233,7 @@ class Queue(RunAccess, CheckpointAccess):
 
     def _fenced(self, run: Run, columns: Row, now: datetime, branch: Branch | None = None) -> Run:
         id, guard = _fence(run)
+        self._hints.let_go(id)
         if row := self._change(id, Change(guard, {**columns, "updated_at": now}, branch)):
             return rows.to_run(row)
         raise refusal(id, guard, self._get(id))

@@ -106,6 +106,8 @@ class Runs(RunAccess, RunRepository):
         if expect_owner is not None:
             guard += (("claim_owner", "is", limits.lookup(expect_owner, "expect_owner", limits.NAME)),)
         if row := self._change(run_id(id), Change(guard, columns)):
+            if row["status"] != "running":
+                self._hints.let_go(id)
             return rows.to_run(row)
         row = self._get_or_fail(id)
         if columns.get("conversation_scope_id") and passes(row, guard):

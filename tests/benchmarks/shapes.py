@@ -25,6 +25,7 @@ DATA = RNG.randbytes(20 * 2**20)
 # Each gives the transcript of 25 turns in a row.
 TRANSCRIPTS = {
     "200 KB of English": lambda turn: ENGLISH[: 200 + 2 * turn],
+    "the same, in new dicts each turn": lambda turn: [dict(each) for each in ENGLISH[: 200 + 2 * turn]],
     "500 KB of Greek and Chinese letters": lambda turn: OTHER[: 200 + 2 * turn],
     "5,000 tiny messages": lambda turn: TINY[: 5000 + 2 * turn],
     "one 5 MB message": lambda turn: HUGE[: 1 + 2 * turn],
