@@ -7,7 +7,7 @@ unlike `==` it tells `1`, `1.0` and `True` apart.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -38,6 +38,8 @@ def _readers(kind: Any) -> tuple[Reader, ...] | None:
         return ()
     if objects.is_model_class(kind):
         return (attrgetter(*_MODEL_STATE),)
+    if issubclass(kind, list | tuple | Mapping):
+        return None
     if dataclasses.is_dataclass(kind):  # a computed field of pydantic's can read any attribute
         names = [field.name for field in dataclasses.fields(kind)]
         names += ["__dict__"] if hasattr(kind, "__pydantic_serializer__") else []
