@@ -62,9 +62,8 @@ def _record(guard: Shape, columns: tuple[str, ...], steps: int, checkpoint: Save
     locked = select(RUNS.c.id).where(this_run, *fence, *scope_gate(checkpoint.bound))
     run_is_locked = select(locked.with_for_update(key_share=True).cte("run")).exists()
     saved, writes = save_checkpoint(run_is_locked, checkpoint)
-    if (
-        checkpoint.appends
-    ):  # one that does not fit writes nothing at all, and is offered again in another form
+    if checkpoint.appends:
+        # One that does not fit writes nothing at all, and is offered again in another form.
         gate, saved = saved, true()
     else:
         gate, not_later = run_is_locked, CHECKPOINTS.c.step_index >= param(CHECKPOINTS.c.step_index)

@@ -22,6 +22,7 @@ from chamvi_store_db.rows import Row
 _COLUMNS: Final = [column for column in STEPS.c if column.name not in ("seq", "run_id")]
 # Up to this many steps go as plain parameters, which are much cheaper to send than arrays.
 _FEW: Final = 8
+_NAMES: Final = [[(column.name, f"step{n}_{column.name}") for column in _COLUMNS] for n in range(_FEW)]
 
 
 def bind_steps(steps: list[Row], params: Row) -> int:
@@ -33,9 +34,6 @@ def bind_steps(steps: list[Row], params: Row) -> int:
         for key, name in names:
             params[name] = step[key]
     return len(steps)
-
-
-_NAMES: Final = [[(column.name, f"step{n}_{column.name}") for column in _COLUMNS] for n in range(_FEW)]
 
 
 def insert_steps(shape: int, gate: Sql) -> Any:

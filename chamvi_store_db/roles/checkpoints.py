@@ -83,9 +83,9 @@ class CheckpointAccess(Role):
         if hint and not append and (append := whole.after(hint.head)):
             yield append
         # A refused append means that another process has saved since, or that a transaction rolled back.
-        if (append or (not hint and len(messages) > 1 and whole.size > _WORTH_A_LOOK)) and (
-            append := whole.after(self._head(run_id))
-        ):
+        refused = append is not None
+        unseen_and_long = not hint and len(messages) > 1 and whole.size > _WORTH_A_LOOK
+        if (refused or unseen_and_long) and (append := whole.after(self._head(run_id))):
             yield append
         yield whole.replacement()
 
