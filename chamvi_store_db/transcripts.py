@@ -83,12 +83,12 @@ def extend(hint: Hint, step_index: int, messages: list[Any]) -> Delta | None:
     last_index, count, _, _ = hint.head
     if not (hint.messages and count and step_index >= last_index and hint.messages.starts(messages, count)):
         return None
-    new = messages[count:]
+    # If this is not saved, the old hint remembers more messages than its head has, and so matches none.
+    remembered, new = hint.messages.add(messages[count:])
     base, tail, after = append(
         hint, step_index, len(new), values.encode_bytes(new, "messages", first_index=count)
     )
-    # If this is not saved, the old hint remembers more messages than its head has, and so matches none.
-    return Delta(base, tail, Hint(after.head, after.hasher, hint.messages.add(new)))
+    return Delta(base, tail, Hint(after.head, after.hasher, remembered))
 
 
 def append(hint: Hint, step_index: int, count: int, tail: bytes) -> Delta:
@@ -113,12 +113,13 @@ class Encoded:
     """A whole transcript, checked and encoded."""
 
     def __init__(self, step_index: int, messages: list[Any]) -> None:
+        remembered, messages = Remembered().add(messages)
         self._text = values.encode_bytes(messages, "messages")
         self._body = memoryview(self._text)[:-1]
         self.size = len(self._text)
         hasher = hashlib.sha256(self._body)
         head = Head(step_index, len(messages), len(self._body), hasher.digest())
-        self._hint = Hint(head, hasher, Remembered().add(messages))
+        self._hint = Hint(head, hasher, remembered)
 
     def replacement(self) -> Delta:
         return Delta(None, self._text.decode(), self._hint)

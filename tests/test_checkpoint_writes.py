@@ -1,13 +1,15 @@
 """A checkpoint writes only what is new, and a heartbeat touches no index."""
 
+import threading
 import weakref
 from dataclasses import dataclass
 from datetime import timedelta
 
 import pytest
+from pydantic import BaseModel
 from sqlalchemy import text
 
-from chamvi_store_db import create_database_store
+from chamvi_store_db import create_database_store, values
 from chamvi_store_db.testing.contract.samples import TTL, make_checkpoint, make_run
 from tests.benchmarks.workload import agent_run, flat, transcript
 
@@ -100,3 +102,48 @@ def test_the_store_lets_go_of_messages_when_a_run_ends_or_others_crowd_them_out(
     for id in ("large", "larger"):
         saved(id, 33 * 2**20)
     assert idle() is None
+
+
+class Model(BaseModel):
+    text: str
+
+
+@dataclass(slots=True)
+class Slotted:
+    text: str
+
+
+def edit(message, text):
+    """From another thread, as a parallel tool call fills in its placeholder."""
+    write = dict.__setitem__ if type(message) is dict else setattr
+    thread = threading.Thread(target=write, args=(message, "text", text))
+    thread.start()
+    thread.join()
+
+
+@pytest.mark.parametrize("kind", [dict, Message, Slotted, Model])
+@pytest.mark.parametrize("saved_before", [0, 1], ids=["a whole save", "an append"])
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [("done", "done"), ("pending", "done"), ("done", "pending")],
+    ids=["before encoding", "after encoding", "undone after encoding"],
+)
+def test_the_save_after_a_racing_edit_holds_what_it_was_given(
+    any_store, monkeypatch, kind, saved_before, before, after
+):
+    any_store.runs.insert(make_run())
+    message, encode = kind(text="pending"), values.encode_bytes
+    if saved_before:
+        any_store.checkpoints.save(make_checkpoint(messages=["first"]))
+
+    def encode_between_edits(*args, **kwargs):
+        edit(message, before)
+        text = encode(*args, **kwargs)
+        edit(message, after)
+        return text
+
+    with monkeypatch.context() as patch:
+        patch.setattr(values, "encode_bytes", encode_between_edits)
+        any_store.checkpoints.save(make_checkpoint(step_index=1, messages=["first", message]))
+    any_store.checkpoints.save(make_checkpoint(step_index=2, messages=["first", message, "last"]))
+    assert any_store.checkpoints.find_one("run").messages == ["first", {"text": after}, "last"]
