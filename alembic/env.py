@@ -8,7 +8,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from alembic import context
 from chamvi_store_db import limits
-from chamvi_store_db.cli.failures import explain
+from chamvi_store_db.cli.explanations import explain
 from chamvi_store_db.engine import create_store_engine
 from chamvi_store_db.errors import ChamviError
 from chamvi_store_db.migrations import VERSION_TABLE, catalog, runner

@@ -1,8 +1,35 @@
 """The PostgreSQL store for durable AI agent runs."""
 
 from chamvi_store_db.clock import Clock, system_clock
-from chamvi_store_db.conversation.hashes import input_hash, operation_id, reply_item_id, run_concurrency_key
-from chamvi_store_db.conversation.records import (
+from chamvi_store_db.database import DatabaseStore, create_database_store
+from chamvi_store_db.engine import create_store_engine
+from chamvi_store_db.errors import (
+    ArtifactNotFoundError,
+    ChamviError,
+    InvalidRunStateError,
+    NotFoundError,
+    RepositoryNotFoundError,
+    RunNotFoundError,
+    SchemaError,
+    ValidationError,
+)
+from chamvi_store_db.memory import MemoryStore, create_memory_store
+from chamvi_store_db.migrations import MIGRATION_LOCK_NAME, migrate_store, pending_migrations
+from chamvi_store_db.models import metadata
+from chamvi_store_db.protocols import (
+    AgentRevisionRepository,
+    ArtifactRepository,
+    CheckpointRepository,
+    ConversationRepository,
+    EffectRepository,
+    IdempotencyRepository,
+    LockRepository,
+    RunRepository,
+    StateRepository,
+    StepRepository,
+    Store,
+)
+from chamvi_store_db.records.conversations import (
     DEFAULT_LIMITS,
     CheckpointConversation,
     ConversationBinding,
@@ -23,22 +50,7 @@ from chamvi_store_db.conversation.records import (
     TurnReady,
     TurnStale,
 )
-from chamvi_store_db.database import DatabaseStore, create_database_store
-from chamvi_store_db.engine import create_store_engine
-from chamvi_store_db.errors import (
-    ArtifactNotFoundError,
-    ChamviError,
-    InvalidRunStateError,
-    NotFoundError,
-    RepositoryNotFoundError,
-    RunNotFoundError,
-    SchemaError,
-    ValidationError,
-)
-from chamvi_store_db.memory import MemoryStore, create_memory_store
-from chamvi_store_db.migrations import MIGRATION_LOCK_NAME, migrate_store, pending_migrations
-from chamvi_store_db.models import metadata
-from chamvi_store_db.records import (
+from chamvi_store_db.records.runs import (
     MISSING,
     TERMINAL,
     AgentRevision,
@@ -65,20 +77,8 @@ from chamvi_store_db.records import (
     Usage,
     WaitPoint,
 )
-from chamvi_store_db.repositories import (
-    AgentRevisionRepository,
-    ArtifactRepository,
-    CheckpointRepository,
-    ConversationRepository,
-    EffectRepository,
-    IdempotencyRepository,
-    LockRepository,
-    RunRepository,
-    StateRepository,
-    StepRepository,
-    Store,
-)
-from chamvi_store_db.roles.store import BuiltInStore
+from chamvi_store_db.repositories.store import BuiltInStore
+from chamvi_store_db.rows.conversation_ids import input_hash, operation_id, reply_item_id, run_concurrency_key
 
 __all__ = [
     "DEFAULT_LIMITS",

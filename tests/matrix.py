@@ -66,9 +66,9 @@ def run(name, pytest_arguments):
     versions = subprocess.check_output([python, "-c", _VERSIONS], env=env, text=True).strip()
     print(f"{name}: {versions}", flush=True)
     topics = f"{TOPICS} {further}".split()
-    files = sorted(file for topic in topics for file in ROOT.glob(f"tests/test_{topic}.py"))
+    files = sorted(file for topic in topics for file in ROOT.glob(f"tests/*/test_{topic}.py"))
     pytest = [python, "-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "4", *pytest_arguments]
-    pytest += [f"--deselect=tests/test_contract.py::{name}" for name in REPEATS]
+    pytest += [f"--deselect=tests/store/test_contract.py::{name}" for name in REPEATS]
     return subprocess.run([*pytest, *files], cwd=ROOT, env=env).returncode == 0, versions
 
 

@@ -25,8 +25,8 @@ from chamvi_store_db.clock import Clock, system_clock
 from chamvi_store_db.engine import check_engine
 from chamvi_store_db.engine import create_async_store_engine as create_store_engine
 from chamvi_store_db.errors import invalid
-from chamvi_store_db.records import PurgeResult
-from chamvi_store_db.roles.store import BuiltInStore
+from chamvi_store_db.records.runs import PurgeResult
+from chamvi_store_db.repositories.store import BuiltInStore
 
 __all__ = [
     "AsyncDatabaseStore",

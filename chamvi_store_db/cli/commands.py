@@ -14,7 +14,7 @@ from chamvi_store_db.cli import options, views
 from chamvi_store_db.cli.output import print_json, print_table, say, working
 from chamvi_store_db.cli.views import counted
 from chamvi_store_db.migrations import catalog
-from chamvi_store_db.records import TERMINAL
+from chamvi_store_db.records.runs import TERMINAL
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})

@@ -9,7 +9,7 @@ import pytimeparse2  # type: ignore[import-untyped]
 
 from chamvi_store_db import limits
 from chamvi_store_db.errors import ValidationError
-from chamvi_store_db.records import RunStatus
+from chamvi_store_db.records.runs import RunStatus
 
 
 def duration(text: str) -> timedelta:

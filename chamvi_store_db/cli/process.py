@@ -9,7 +9,7 @@ import psycopg
 from sqlalchemy.exc import SQLAlchemyError
 
 from chamvi_store_db.cli.commands import app
-from chamvi_store_db.cli.failures import explain
+from chamvi_store_db.cli.explanations import explain
 from chamvi_store_db.cli.output import escape
 from chamvi_store_db.errors import ChamviError
 

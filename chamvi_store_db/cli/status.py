@@ -8,7 +8,7 @@ from sqlalchemy import Engine, func, select, text
 
 from chamvi_store_db.migrations import catalog, runner
 from chamvi_store_db.models import IdempotencyKeyModel, LockModel, RunModel
-from chamvi_store_db.records import RunStatus
+from chamvi_store_db.records.runs import RunStatus
 
 _SIZES = text("""
     SELECT relname::text, pg_total_relation_size(c.oid)

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from chamvi_store_db import values
 from chamvi_store_db.cli.output import escape, print_table, say
-from chamvi_store_db.records import Artifact, Checkpoint, Run, Step
+from chamvi_store_db.records.runs import Artifact, Checkpoint, Run, Step
 
 if TYPE_CHECKING:
     from chamvi_store_db.cli.status import Status

@@ -4,8 +4,8 @@ from sqlalchemy import delete, select
 
 from chamvi_store_db.database.base import DatabaseRole
 from chamvi_store_db.database.sql import REVISIONS, matches, read, readables, upsert, write
-from chamvi_store_db.roles.agent_revisions import AgentRevisions
-from chamvi_store_db.rows import Row
+from chamvi_store_db.repositories.agent_revisions import AgentRevisions
+from chamvi_store_db.rows.runs import Row
 
 _SAVE = write(lambda: upsert(REVISIONS))
 _GET = read(lambda: select(*readables(REVISIONS)).where(*matches(REVISIONS, "agent")))

@@ -6,8 +6,8 @@ from sqlalchemy import func, literal_column, select, true
 
 from chamvi_store_db.database.base import DatabaseRole
 from chamvi_store_db.database.sql import ARTIFACTS, insert_new, matches, param, read, readables, upsert, write
-from chamvi_store_db.roles.artifacts import REPLACED, Artifacts
-from chamvi_store_db.rows import Row
+from chamvi_store_db.repositories.artifacts import REPLACED, Artifacts
+from chamvi_store_db.rows.runs import Row
 
 _SLICE: Final = 2**18
 

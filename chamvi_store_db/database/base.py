@@ -5,9 +5,9 @@ from typing import Self, TypeVar
 
 from sqlalchemy import Select, select
 
-from chamvi_store_db.database.executor import Database
+from chamvi_store_db.database.execution.executor import Database
 from chamvi_store_db.database.sql import CHATS, Sql, param
-from chamvi_store_db.roles.base import Role
+from chamvi_store_db.repositories.base import Role
 
 T = TypeVar("T")
 

@@ -20,9 +20,9 @@ from chamvi_store_db.database.sql import (
     variants,
 )
 from chamvi_store_db.database.steps import locked_run
-from chamvi_store_db.roles.checkpoints import CheckpointAccess, Checkpoints
-from chamvi_store_db.rows import Row
-from chamvi_store_db.transcripts import Delta, Head
+from chamvi_store_db.repositories.checkpoints import CheckpointAccess, Checkpoints
+from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.transcripts.deltas import Delta, Head
 
 _REPLACED: Final = [column.name for column in CHECKPOINTS.c if column.name not in ("run_id", "epoch")]
 

@@ -4,8 +4,8 @@ from sqlalchemy import select
 
 from chamvi_store_db.database.base import DatabaseRole
 from chamvi_store_db.database.sql import EFFECTS, insert_new, matches, read, readable, upsert, write
-from chamvi_store_db.roles.effects import Effects
-from chamvi_store_db.rows import Row
+from chamvi_store_db.repositories.effects import Effects
+from chamvi_store_db.rows.runs import Row
 
 _SAVE = write(lambda: upsert(EFFECTS))
 _INSERT = write(lambda: insert_new(EFFECTS))

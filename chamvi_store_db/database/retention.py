@@ -6,7 +6,7 @@ from typing import Any, Final
 
 from sqlalchemy import delete, func, select, tuple_
 
-from chamvi_store_db.database.chat import DatabaseChatAccess
+from chamvi_store_db.database.conversations.locked_chat import DatabaseChatAccess
 from chamvi_store_db.database.sql import (
     ARTIFACTS,
     CHATS,
@@ -28,9 +28,9 @@ from chamvi_store_db.database.sql import (
     variants,
     write,
 )
-from chamvi_store_db.records import TERMINAL
-from chamvi_store_db.roles.retention import Retention
-from chamvi_store_db.rows import Row, utc
+from chamvi_store_db.records.runs import TERMINAL
+from chamvi_store_db.repositories.retention import Retention
+from chamvi_store_db.rows.runs import Row, utc
 
 _BATCH: Final = 200
 _IDS: Final = array_param(RUNS.c.id, "ids")

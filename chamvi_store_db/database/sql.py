@@ -28,7 +28,7 @@ from sqlalchemy.dialects.postgresql import ARRAY, Insert, insert
 from sqlalchemy.dialects.postgresql.psycopg import PGCompiler_psycopg, PGDialect_psycopg
 
 from chamvi_store_db import models
-from chamvi_store_db.rows import Row
+from chamvi_store_db.rows.runs import Row
 
 Sql = ColumnElement[Any]
 

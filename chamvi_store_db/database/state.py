@@ -25,9 +25,9 @@ from chamvi_store_db.database.sql import (
     variants,
     write,
 )
-from chamvi_store_db.documents import Filter
-from chamvi_store_db.roles.state import Pairs, State
-from chamvi_store_db.rows import Row
+from chamvi_store_db.repositories.state import Pairs, State
+from chamvi_store_db.rows.document_index import Filter
+from chamvi_store_db.rows.runs import Row
 
 
 def _set_many() -> Any:

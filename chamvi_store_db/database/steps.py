@@ -16,8 +16,8 @@ from chamvi_store_db.database.sql import (
     readables,
     write,
 )
-from chamvi_store_db.roles.steps import Steps
-from chamvi_store_db.rows import Row
+from chamvi_store_db.repositories.steps import Steps
+from chamvi_store_db.rows.runs import Row
 
 _COLUMNS: Final = [column for column in STEPS.c if column.name not in ("seq", "run_id")]
 # Up to this many steps go as plain parameters, which are much cheaper to send than arrays.

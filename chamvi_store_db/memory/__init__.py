@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from chamvi_store_db.clock import Clock, check_clock, system_clock
 from chamvi_store_db.memory.base import Data
 from chamvi_store_db.memory.conversations import MemoryConversationRepository
-from chamvi_store_db.memory.expiring import MemoryIdempotencyRepository, MemoryLockRepository
-from chamvi_store_db.memory.keyed import (
+from chamvi_store_db.memory.locks import MemoryIdempotencyRepository, MemoryLockRepository
+from chamvi_store_db.memory.queue import MemoryQueue
+from chamvi_store_db.memory.retention import MemoryRetention
+from chamvi_store_db.memory.runs import MemoryCheckpointRepository, MemoryRunRepository, MemoryStepRepository
+from chamvi_store_db.memory.state import (
     MemoryAgentRevisionRepository,
     MemoryArtifactRepository,
     MemoryEffectRepository,
     MemoryStateRepository,
 )
-from chamvi_store_db.memory.queue import MemoryQueue
-from chamvi_store_db.memory.retention import MemoryRetention
-from chamvi_store_db.memory.runs import MemoryCheckpointRepository, MemoryRunRepository, MemoryStepRepository
-from chamvi_store_db.roles.store import BuiltInStore
+from chamvi_store_db.repositories.store import BuiltInStore
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from chamvi_store_db.clock import Clock
-from chamvi_store_db.memory.run_table import RunTable
-from chamvi_store_db.roles.base import Role
-from chamvi_store_db.rows import Row
-from chamvi_store_db.transcripts import Hints
+from chamvi_store_db.memory.run_index import RunTable
+from chamvi_store_db.repositories.base import Role
+from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.transcripts.deltas import Hints
 
 T = TypeVar("T")
 P = ParamSpec("P")

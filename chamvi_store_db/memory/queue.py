@@ -4,14 +4,14 @@ from datetime import datetime
 from itertools import islice
 
 from chamvi_store_db import limits
-from chamvi_store_db.changes import passes
 from chamvi_store_db.memory.base import locked
-from chamvi_store_db.memory.expiring import live
+from chamvi_store_db.memory.locks import live
 from chamvi_store_db.memory.runs import MemoryCheckpointAccess, MemoryRunAccess
-from chamvi_store_db.records import IdempotencyClaim
-from chamvi_store_db.roles.queue import ADVANCED, STARTED, Queue, Turn
-from chamvi_store_db.rows import Row
-from chamvi_store_db.transcripts import Delta
+from chamvi_store_db.records.runs import IdempotencyClaim
+from chamvi_store_db.repositories.queue import ADVANCED, STARTED, Queue, Turn
+from chamvi_store_db.rows.guards import passes
+from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.transcripts.deltas import Delta
 
 
 def _is_due(row: Row, now: datetime) -> bool:

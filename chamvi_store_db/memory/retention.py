@@ -4,10 +4,10 @@ from datetime import datetime
 from typing import Any
 
 from chamvi_store_db.memory.base import locked
-from chamvi_store_db.memory.chat import MemoryChatAccess
-from chamvi_store_db.records import TERMINAL
-from chamvi_store_db.roles.retention import Retention
-from chamvi_store_db.rows import Row
+from chamvi_store_db.memory.conversations.locked_chat import MemoryChatAccess
+from chamvi_store_db.records.runs import TERMINAL
+from chamvi_store_db.repositories.retention import Retention
+from chamvi_store_db.rows.runs import Row
 
 
 def _drop_linked(table: dict[Any, Row], ids: set[str]) -> None:

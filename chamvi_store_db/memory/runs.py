@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from itertools import islice
 from operator import itemgetter
 
-from chamvi_store_db.changes import Change, passes
 from chamvi_store_db.memory.base import MemoryRole, locked
-from chamvi_store_db.roles.checkpoints import CheckpointAccess, Checkpoints
-from chamvi_store_db.roles.runs import RunAccess, RunQuery, Runs
-from chamvi_store_db.roles.steps import Steps
-from chamvi_store_db.rows import Row
-from chamvi_store_db.transcripts import Delta, Head
+from chamvi_store_db.repositories.checkpoints import CheckpointAccess, Checkpoints
+from chamvi_store_db.repositories.runs import RunAccess, RunQuery, Runs
+from chamvi_store_db.repositories.steps import Steps
+from chamvi_store_db.rows.guards import Change, passes
+from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.transcripts.deltas import Delta, Head
 
 
 class MemoryRunAccess(MemoryRole, RunAccess):

@@ -10,10 +10,11 @@ from typing import Any
 
 from sqlalchemy import Connection, Engine, text
 
-from chamvi_store_db import documents, limits
+from chamvi_store_db import limits
 from chamvi_store_db.errors import SchemaError
 from chamvi_store_db.migrations import VERSION_TABLE, catalog, runner, typescript
 from chamvi_store_db.migrations.typescript import TABLES
+from chamvi_store_db.rows import document_index as documents
 
 # The columns that are not plain copies, as SQL over the old row `o`.
 _DERIVED = {

@@ -5,7 +5,8 @@ import os
 import time
 
 from chamvi_store_db.testing.postgres import Postgres
-from tests.operators import sql, start, typescript
+from tests.migrations import typescript
+from tests.support.operators import sql, start
 
 # Each run has four steps, a checkpoint of about 2 KB, an idempotency key, an effect and a document.
 ROWS = """

@@ -5,8 +5,8 @@ import sys
 from contextlib import ExitStack
 from functools import partial
 
-from tests import bulk
 from tests.benchmarks.harness import duration, medians, new_store, table
+from tests.support import bulk
 
 SIZES = (10, 100_000)
 COMMANDS = (

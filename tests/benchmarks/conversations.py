@@ -9,9 +9,9 @@ from sqlalchemy import event
 
 from chamvi_store_db import ConversationLimits
 from chamvi_store_db.testing.contract.samples import make_identity
-from tests import bulk
 from tests.benchmarks.harness import duration, medians, new_store, table
 from tests.benchmarks.workload import new_run, text
+from tests.support import bulk
 
 RNG = random.Random(4)
 

@@ -4,9 +4,9 @@ import statistics
 import time
 from contextlib import ExitStack
 
-from tests import bulk
 from tests.benchmarks.harness import duration, new_store, table
 from tests.benchmarks.workload import LEASE, new_run
+from tests.support import bulk
 
 CROWDS = bulk.CROWDS | {
     "queued in turn for 1,000 keys": lambda engine, count: bulk.lines(engine, count, 1000),

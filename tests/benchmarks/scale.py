@@ -7,10 +7,10 @@ from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
 
-from tests import bulk
 from tests.benchmarks import calls
 from tests.benchmarks.harness import duration, new_store, table
 from tests.benchmarks.workload import agent_run, transcript
+from tests.support import bulk
 
 SIZES = (1000, 100_000, 1_000_000)
 

@@ -13,9 +13,9 @@ from typing import NamedTuple
 from chamvi_store_db import create_store_engine, migrate_store
 from chamvi_store_db.testing.postgres import Postgres
 from tests.chaos import checker, worker
-from tests.operators import wait_until
-from tests.processes import context
-from tests.proxy import Proxy
+from tests.support.operators import wait_until
+from tests.support.processes import context
+from tests.support.proxy import Proxy
 
 FAULTS = ("kill", "freeze", "terminate", "lose_replies", "delay", "black_hole", "crash", "promote")
 _SETTINGS = {

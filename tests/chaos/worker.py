@@ -15,9 +15,9 @@ from sqlalchemy.exc import DBAPIError
 import chamvi_store_db
 from chamvi_store_db import InvalidRunStateError, TurnBusy
 from chamvi_store_db import asyncio as aio
-from chamvi_store_db.records import TERMINAL
+from chamvi_store_db.records.runs import TERMINAL
 from chamvi_store_db.testing.contract import samples
-from tests.tour import Watched
+from tests.support.tour import Watched
 
 LEASE = timedelta(seconds=0.5)
 TURNS = 3

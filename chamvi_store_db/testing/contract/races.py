@@ -24,9 +24,10 @@ from chamvi_store_db import (
     ValidationError,
 )
 from chamvi_store_db.testing.contract.base import each, ids
-from chamvi_store_db.testing.contract.chat import IDENTITY, ChatCases
-from chamvi_store_db.testing.contract.conversations import CLEARINGS
-from chamvi_store_db.testing.contract.leases import LEASES, Lease
+from chamvi_store_db.testing.contract.conversations.base import IDENTITY, ChatCases
+from chamvi_store_db.testing.contract.conversations.scopes import CLEARINGS
+from chamvi_store_db.testing.contract.locks import LEASES, Lease
+from chamvi_store_db.testing.contract.queue.work import FENCED
 from chamvi_store_db.testing.contract.samples import (
     AGENT,
     TTL,
@@ -38,7 +39,6 @@ from chamvi_store_db.testing.contract.samples import (
     make_step,
     make_wait,
 )
-from chamvi_store_db.testing.contract.work import FENCED
 
 RACERS = ["a", "b", "c", "d"]
 ROUNDS = [str(n) for n in range(8)]

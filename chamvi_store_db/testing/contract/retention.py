@@ -13,9 +13,9 @@ from chamvi_store_db import (
     TurnStale,
     ValidationError,
 )
-from chamvi_store_db.records import TERMINAL, UNFINISHED
+from chamvi_store_db.records.runs import TERMINAL, UNFINISHED
 from chamvi_store_db.testing.contract.base import ids
-from chamvi_store_db.testing.contract.chat import IDENTITY, ChatCases
+from chamvi_store_db.testing.contract.conversations.base import IDENTITY, ChatCases
 from chamvi_store_db.testing.contract.samples import (
     AGENT,
     START,

@@ -16,7 +16,7 @@ from chamvi_store_db import (
     Usage,
     ValidationError,
 )
-from chamvi_store_db.records import Order
+from chamvi_store_db.records.runs import Order
 from chamvi_store_db.testing.contract.base import BY_CODE_POINT, SHUFFLED, Cases, each, ids
 from chamvi_store_db.testing.contract.samples import (
     START,

@@ -4,8 +4,8 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from chamvi_store_db.conversation.records import ConversationIdentity, NoteSource, RemoveNote, SetNote
-from chamvi_store_db.records import (
+from chamvi_store_db.records.conversations import ConversationIdentity, NoteSource, RemoveNote, SetNote
+from chamvi_store_db.records.runs import (
     AgentRevision,
     ApprovalOption,
     Artifact,

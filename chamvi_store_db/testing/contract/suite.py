@@ -1,31 +1,35 @@
 """The contract suite as one class to inherit from."""
 
+# ruff: noqa: E402
 import pytest
 
 # Before their import, or a failing case would not show the values that it compared.
 _TOPICS = (
-    "absence artifacts base chat conversations intake journal leases limits notes progress prune races"
-    " retention runs state turns values work"
+    "absence artifacts base checkpoints conversations limits locks queue races retention runs state values"
 )
 pytest.register_assert_rewrite(*(f"{__package__}.{topic}" for topic in _TOPICS.split()))
 
-from chamvi_store_db.testing.contract import (  # noqa: E402
+from chamvi_store_db.testing.contract import (
     absence,
     artifacts,
-    conversations,
-    intake,
-    journal,
-    leases,
     limits,
-    notes,
-    progress,
-    prune,
     races,
     retention,
     runs,
     state,
-    turns,
     values,
+)
+from chamvi_store_db.testing.contract import checkpoints as progress
+from chamvi_store_db.testing.contract import locks as leases
+from chamvi_store_db.testing.contract.conversations import (
+    journal,
+    notes,
+    prune,
+    turns,
+)
+from chamvi_store_db.testing.contract.conversations import scopes as conversations
+from chamvi_store_db.testing.contract.queue import (
+    intake,
     work,
 )
 

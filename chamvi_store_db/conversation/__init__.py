@@ -1,1 +1,0 @@
-"""Conversations: their records, and the rules that both backends share."""

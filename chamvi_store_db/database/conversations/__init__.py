@@ -1,0 +1,149 @@
+"""`conversations` on PostgreSQL: what is read or done without the lock."""
+
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import Table, func, literal, select, tuple_, union, union_all
+from sqlalchemy.dialects.postgresql import insert
+
+from chamvi_store_db.database.conversations.locked_chat import DatabaseChatAccess
+from chamvi_store_db.database.conversations.statements import (
+    CHAT_COLUMNS,
+    CUTOFF,
+    LIVE_NOTE,
+    THIS_CHAT,
+    in_scope,
+)
+from chamvi_store_db.database.sql import (
+    CHATS,
+    ITEMS,
+    LIMIT,
+    NOTES,
+    NOW,
+    OFFSET,
+    RECEIPTS,
+    Sql,
+    Statement,
+    count,
+    matches,
+    param,
+    params,
+    read,
+    readables,
+    split_total,
+    with_total,
+    write,
+)
+from chamvi_store_db.repositories.conversations import RECEIPT_PAGE, Conversations, Scope
+from chamvi_store_db.rows.conversation_checks import IDENTITY_FIELDS
+from chamvi_store_db.rows.runs import Row
+
+
+def _get() -> Any:
+    return select(*CHAT_COLUMNS).where(THIS_CHAT, CHATS.c.agent != "")
+
+
+def _resolve() -> Any:
+    """Writes only for a new or an erased chat. Then the upsert also answers the loser of a race."""
+    found, identity = _get().cte("found"), params(CHATS, IDENTITY_FIELDS)
+    source = select(param(ITEMS.c.scope_id), literal(0), literal(0), *identity.values())
+    statement = insert(CHATS).from_select(
+        ["id", "generation", "item_count", *identity], source.where(~select(found.c.id).exists())
+    )
+    made = statement.on_conflict_do_update(index_elements=["id"], set_=identity).returning(CHATS.c.generation)
+    return union_all(select(found.c.generation), select(made.cte("made")))
+
+
+def _page(table: Table, order: str, *where: Sql) -> Any:
+    where = (*in_scope(table), *where)
+    page = select(table).where(*where).order_by(table.c[order]).limit(LIMIT).offset(OFFSET).subquery("page")
+    return with_total(page, count(table, *where), [page.c[order]])
+
+
+def _not_the_owners(table: Table) -> Sql:
+    owner = select(CHATS.c.active_run_id).where(CHATS.c.id == table.c.scope_id).scalar_subquery()
+    return table.c.run_id.is_distinct_from(owner)
+
+
+def _untidy() -> Any:
+    most = param(CHATS.c.item_count, "most")
+    generations = (
+        select(ITEMS.c.generation).where(ITEMS.c.scope_id == CHATS.c.id).group_by(ITEMS.c.generation)
+    )
+    too_long = generations.having(func.count() > most).exists()
+    return union(
+        select(ITEMS.c.scope_id).where(ITEMS.c.created_at <= CUTOFF, _not_the_owners(ITEMS)),
+        select(NOTES.c.scope_id).where(NOTES.c.expires_at <= NOW),
+        select(CHATS.c.id).where(CHATS.c.item_count > most, too_long),
+    ).order_by("scope_id")
+
+
+def _old_receipts() -> Any:
+    order = RECEIPTS.c.generation, RECEIPTS.c.id
+    old = (
+        RECEIPTS.c.created_at <= CUTOFF,
+        _not_the_owners(RECEIPTS),
+        tuple_(*order) > tuple_(*map(param, order)),
+    )
+    return (
+        select(*readables(RECEIPTS))
+        .where(*matches(RECEIPTS, "scope_id"), *old)
+        .order_by(*order)
+        .limit(RECEIPT_PAGE)
+    )
+
+
+_GET = read(_get)
+_RESOLVE = write(_resolve)
+_ITEMS = read(lambda: _page(ITEMS, "seq"))
+_PENDING = read(
+    lambda: (
+        select(*readables(ITEMS))
+        .where(*in_scope(ITEMS), ITEMS.c.status == "pending", *matches(ITEMS, "run_id"))
+        .order_by(ITEMS.c.seq)
+    )
+)
+_NOTES = read(lambda: _page(NOTES, "key", LIVE_NOTE))
+_NOTE = read(lambda: select(*readables(NOTES)).where(*in_scope(NOTES), *matches(NOTES, "key"), LIVE_NOTE))
+_UNTIDY = read(_untidy)
+_WITH_OLD_RECEIPTS = read(
+    lambda: (
+        select(RECEIPTS.c.scope_id)
+        .where(RECEIPTS.c.created_at <= CUTOFF, _not_the_owners(RECEIPTS))
+        .distinct()
+    )
+)
+_OLD_RECEIPTS = read(_old_receipts)
+
+
+class DatabaseConversationRepository(DatabaseChatAccess, Conversations):
+    def _in(self, scope: Scope, statement: Statement, **values: Any) -> list[Row]:
+        return self._db.rows(statement, {"scope_id": scope[0], "generation": scope[1], **values})
+
+    def _resolve(self, row: Row) -> int:
+        generation: int = self._db.value(_RESOLVE, {**row, "scope_id": row["id"]})
+        return generation
+
+    def _get(self, scope_id: str) -> Row | None:
+        return self._db.row(_GET, {"scope_id": scope_id})
+
+    def _items(self, scope: Scope, limit: int, offset: int) -> tuple[list[Row], int]:
+        return split_total(self._in(scope, _ITEMS, limit=limit, offset=offset), "id")
+
+    def _pending(self, scope: Scope, run_id: str) -> list[Row]:
+        return self._in(scope, _PENDING, run_id=run_id)
+
+    def _notes(self, scope: Scope, limit: int, offset: int, now: datetime) -> tuple[list[Row], int]:
+        return split_total(self._in(scope, _NOTES, limit=limit, offset=offset, now=now), "key")
+
+    def _note(self, scope: Scope, key: str | None, now: datetime) -> Row | None:
+        return next(iter(self._in(scope, _NOTE, key=key, now=now)), None)
+
+    def _untidy(self, cutoff: datetime, now: datetime, most_items: int) -> list[str]:
+        return [row[0] for row in self._db.run(_UNTIDY, {"cutoff": cutoff, "now": now, "most": most_items})]
+
+    def _with_old_receipts(self, cutoff: datetime) -> list[str]:
+        return sorted(row[0] for row in self._db.run(_WITH_OLD_RECEIPTS, {"cutoff": cutoff}))
+
+    def _old_receipts(self, scope_id: str, cutoff: datetime, after: tuple[int, str]) -> list[Row]:
+        return self._in((scope_id, after[0]), _OLD_RECEIPTS, id=after[1], cutoff=cutoff)

@@ -1,0 +1,234 @@
+"""The statements that run under a conversation's lock.
+
+Each comes after the one that takes the lock, so that it sees what the previous holder committed.
+"""
+
+from typing import Any, Final
+
+from sqlalchemy import (
+    Table,
+    and_,
+    case,
+    delete,
+    func,
+    null,
+    or_,
+    select,
+    true,
+    union_all,
+    update,
+)
+from sqlalchemy.dialects.postgresql import insert
+
+from chamvi_store_db.database.sql import (
+    CHATS,
+    ITEMS,
+    NOTES,
+    NOW,
+    RECEIPTS,
+    Sql,
+    among,
+    array_of,
+    array_param,
+    count,
+    each,
+    matches,
+    param,
+    params,
+    read,
+    readable,
+    readables,
+    time_param,
+    unindexed,
+    upsert,
+    variants,
+    write,
+)
+from chamvi_store_db.database.steps import locked_run
+from chamvi_store_db.repositories.conversations.locked_chat import (
+    NO_IDENTITY,
+    NO_TURN,
+    RECEIPT_IDENTITY,
+    Lock,
+)
+from chamvi_store_db.rows.conversation_checks import IDENTITY_FIELDS
+
+CUTOFF: Final = time_param("cutoff")
+CHAT_COLUMNS: Final = [CHATS.c[name] for name in ("id", *IDENTITY_FIELDS, "generation", "active_run_id")]
+THIS_CHAT: Final = CHATS.c.id == param(ITEMS.c.scope_id)
+LIVE_NOTE: Final = or_(NOTES.c.expires_at.is_(None), NOTES.c.expires_at > NOW)
+_OWNER: Final = param(ITEMS.c.run_id, "owner")
+_EXPIRED_NOTE: Final = and_(*matches(NOTES, "scope_id"), unindexed(NOTES.c.expires_at <= NOW))
+_KEPT_ITEM: Final = or_(ITEMS.c.created_at > CUTOFF, ITEMS.c.run_id.is_not_distinct_from(_OWNER))
+_AGED_ITEM: Final = and_(
+    *matches(ITEMS, "scope_id"), ITEMS.c.created_at <= CUTOFF, ITEMS.c.run_id.is_distinct_from(_OWNER)
+)
+
+
+def in_scope(table: Table) -> list[Sql]:
+    return matches(table, "scope_id", "generation")
+
+
+@variants()
+def lock(mode: Lock) -> Any:
+    """FOR NO KEY UPDATE orders the writers of one chat, without holding up the binding of runs to it."""
+    query = select(*CHAT_COLUMNS).where(THIS_CHAT)
+    return query if mode == "none" else query.with_for_update(key_share=mode == "write")
+
+
+def _survey() -> Any:
+    """Reads sizes and no texts: `octet_length` does not fetch a long one."""
+    item, note = ITEMS.c, NOTES.c
+    newest_first = select(
+        item.seq, func.octet_length(item.text).label("size"), (item.status == "sent").label("sent")
+    )
+    kept = newest_first.where(*in_scope(ITEMS), _KEPT_ITEM).subquery("kept")
+    items = select(
+        func.count().label("stored_items"),
+        func.array_agg(kept.c.seq).filter(kept.c.sent).label("seqs"),
+        func.array_agg(kept.c.size).filter(kept.c.sent).label("sizes"),
+    ).subquery("items")
+    notes = select(
+        func.array_agg(note.key).label("keys"),
+        func.array_agg(func.octet_length(note.key) + func.octet_length(note.text)).label("note_sizes"),
+        func.array_agg(func.timezone("UTC", note.updated_at)).label("times"),
+    )
+    live = notes.where(*in_scope(NOTES), LIVE_NOTE).subquery("notes")
+    has_aged = select(item.seq).where(_AGED_ITEM).exists() | select(note.key).where(_EXPIRED_NOTE).exists()
+    return select(
+        select(item.seq).where(*in_scope(ITEMS), *matches(ITEMS, "id")).exists().label("turn_is_over"),
+        locked_run().exists().label("run_exists"),
+        has_aged.label("has_aged"),
+        items,
+        live,
+    ).join_from(items, live, true())
+
+
+def _texts() -> Any:
+    item, note = ITEMS.c, NOTES.c
+    items = select(item.seq, item.id, item.role, item.text)
+    notes = select(null(), note.key, null(), note.text).where(*in_scope(NOTES))
+    return union_all(
+        each(array_param(item.seq, "seqs"), lambda seq: items.where(item.seq == seq)),
+        notes.where(among(note.key, array_param(note.key, "keys"))),
+    )
+
+
+@variants()
+def trim(dry_run: bool) -> Any:
+    item = ITEMS.c
+    arrays = func.unnest(
+        array_param(item.generation, "generations"), array_param(item.generation, "excesses")
+    )
+    over = arrays.table_valued("generation", "excess").render_derived("over")
+    where = item.generation == over.c.generation, item.run_id.is_distinct_from(param(item.run_id, "spare"))
+    oldest = select(item.seq).where(*matches(ITEMS, "scope_id"), *where, _KEPT_ITEM)
+    surplus = oldest.order_by(item.generation, item.seq).limit(over.c.excess).lateral("surplus")
+    doomed = union_all(select(item.seq).where(_AGED_ITEM), select(surplus).join_from(over, surplus, true()))
+    seqs = doomed.cte("doomed")
+    if dry_run:
+        return select(count(seqs).label("items"), count(NOTES, _EXPIRED_NOTE).label("notes"))
+    items = delete(ITEMS).where(among(item.seq, array_of(select(seqs)))).returning(item.seq).cte("items")
+    notes = delete(NOTES).where(_EXPIRED_NOTE).returning(NOTES.c.key).cte("notes")
+    counted = update(CHATS).where(THIS_CHAT).values(item_count=CHATS.c.item_count - count(items))
+    return counted.returning(count(items).label("items"), count(notes).label("notes"))
+
+
+def _begin() -> Any:
+    added = insert(ITEMS).values(params(ITEMS)).cte("added")
+    values = params(CHATS, NO_TURN) | {"item_count": CHATS.c.item_count + 1}
+    return update(CHATS).where(THIS_CHAT).values(values).add_cte(added)
+
+
+def _end() -> Any:
+    item = ITEMS.c
+    status = case((among(item.id, array_param(item.id, "confirmed")), "sent"), else_="unknown")
+    settled = update(ITEMS).where(*in_scope(ITEMS), item.status == "pending", item.run_id == _OWNER)
+    return (
+        update(CHATS).where(THIS_CHAT).values(NO_TURN).add_cte(settled.values(status=status).cte("settled"))
+    )
+
+
+def _add_item() -> Any:
+    """Gives the item that has the id, as the snapshot shows it: no row if this one was added."""
+    added = insert(ITEMS).values(params(ITEMS)).on_conflict_do_nothing().returning(ITEMS.c.seq).cte("added")
+    counted = update(CHATS).where(THIS_CHAT, select(added).exists()).values(item_count=CHATS.c.item_count + 1)
+    stored = select(*readables(ITEMS)).where(*in_scope(ITEMS), *matches(ITEMS, "id"))
+    return stored.add_cte(counted.cte("counted"))
+
+
+def _confirm() -> Any:
+    item = ITEMS.c
+    return (
+        update(ITEMS)
+        .where(*in_scope(ITEMS), *matches(ITEMS, "id"), item.run_id == _OWNER)
+        .values(status=case((item.status == "pending", "sent"), else_=item.status))
+        .returning(item.seq)
+    )
+
+
+def _note_state() -> Any:
+    same_key = NOTES.c.key == param(NOTES.c.key)
+    first_set = func.timezone("UTC", func.min(NOTES.c.created_at).filter(same_key))
+    notes = select(func.count().label("live_notes"), first_set.label("note_created_at"))
+    live = notes.where(*in_scope(NOTES), LIVE_NOTE).subquery("notes")
+    receipt = and_(*in_scope(RECEIPTS), *matches(RECEIPTS, "id"))
+    return select(live, *readables(RECEIPTS)).outerjoin_from(live, RECEIPTS, receipt)
+
+
+@variants()
+def write_note(sets: bool) -> Any:
+    same_key = NOTES.c.key == param(NOTES.c.key)
+    expired = NOTES.c.expires_at <= param(NOTES.c.expires_at, "now")
+    # One statement cannot both delete and upsert a row, so an expired note of this key is overwritten.
+    gone = and_(unindexed(expired), ~same_key) if sets else or_(expired, same_key)
+    writes = [delete(NOTES).where(*in_scope(NOTES), gone).cte("gone")]
+    if sets:
+        writes.append(upsert(NOTES).cte("stored"))
+    values = params(RECEIPTS) | {"created_at": NOW}
+    return insert(RECEIPTS).values(values).add_cte(*writes)
+
+
+def _drop_receipts() -> Any:
+    columns = [RECEIPTS.c[name] for name in RECEIPT_IDENTITY]
+    arrays = func.unnest(*(array_param(column, f"each_{column.name}") for column in columns))
+    given = arrays.table_valued(*RECEIPT_IDENTITY).render_derived("given")
+    same = (column == given.c[column.name] for column in columns)
+    return delete(RECEIPTS).where(*matches(RECEIPTS, "scope_id"), *same).returning(RECEIPTS.c.generation)
+
+
+@variants()
+def advance(*drop: str) -> Any:
+    tables = {"items": ITEMS, "notes": NOTES, "receipts": RECEIPTS}
+    writes = [
+        delete(table).where(*matches(table, "scope_id")).cte(part)
+        for part, table in tables.items()
+        if part in drop
+    ]
+    if "notes" not in drop:
+        moved = update(NOTES).where(*in_scope(NOTES), LIVE_NOTE).values(generation=NOTES.c.generation + 1)
+        writes += [moved.cte("moved"), delete(NOTES).where(_EXPIRED_NOTE).cte("expired")]
+    values: dict[str, Any] = {"generation": CHATS.c.generation + 1}
+    if "items" in drop:
+        values["item_count"] = 0
+    if "identity" in drop:
+        values |= NO_IDENTITY
+    return update(CHATS).where(THIS_CHAT).values(values).add_cte(*writes)
+
+
+SNAPSHOT = read(lambda: select(*(readable(CHATS.c[name]) for name in NO_TURN)).where(THIS_CHAT))
+SURVEY = write(_survey)
+TEXTS = read(_texts)
+COUNTS = read(
+    lambda: (
+        select(ITEMS.c.generation, func.count().label("count"))
+        .where(*matches(ITEMS, "scope_id"), _KEPT_ITEM)
+        .group_by(ITEMS.c.generation)
+    )
+)
+BEGIN = write(_begin)
+END = write(_end)
+ADD_ITEM = write(_add_item)
+CONFIRM = write(_confirm)
+NOTE_STATE = read(_note_state)
+DROP_RECEIPTS = write(_drop_receipts)

@@ -1,0 +1,85 @@
+"""The memory store's runs, with the orders that listing and the queue read them in."""
+
+import heapq
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+from datetime import datetime
+from itertools import takewhile
+from typing import Any
+
+from chamvi_store_db.records.runs import UNFINISHED
+from chamvi_store_db.rows.runs import Row
+
+Entry = tuple[Any, ...]
+_ORDERING = ("agent", "status", "concurrency_key", "created_at", "available_at")
+
+
+def _due_order(row: Row) -> tuple[datetime, str]:
+    return row["available_at"] or row["created_at"], row["id"]
+
+
+def _place(entries: list[Entry], entry: Entry, present: bool) -> None:
+    if present:
+        insort(entries, entry)
+    else:
+        del entries[bisect_left(entries, entry)]
+
+
+class RunTable:
+    """Rows are replaced and never changed, so one can be decoded after the lock is gone."""
+
+    def __init__(self) -> None:
+        self.rows: dict[str | None, Row] = {}
+        self.by_age: list[Entry] = []
+        self._ready: list[Entry] = []
+        self._timed: list[Entry] = []
+        self._lines: dict[tuple[str, str], list[Entry]] = {}
+
+    def put(self, row: Row) -> Row:
+        old = self.rows.get(row["id"])
+        reorder = old is None or any(old[column] != row[column] for column in _ORDERING)
+        if old and reorder:
+            self._index(old, present=False)
+        self.rows[row["id"]] = row
+        if reorder:
+            self._index(row, present=True)
+        return row
+
+    def remove(self, id: str) -> None:
+        self._index(self.rows[id], present=False)
+        del self.rows[id]
+
+    def candidates(self, now: datetime) -> Iterator[Row]:
+        """The runs whose time has come, longest due first. Of a line, only the first can be queued."""
+        timed = takewhile(lambda entry: entry[0] <= now, self._timed)
+        return (self.rows[id] for _, id in heapq.merge(self._ready, timed))
+
+    def active_beside(self, row: Row) -> list[Row]:
+        """The active runs with this run's concurrency key, oldest first."""
+        line = self._lines[row["agent"], row["concurrency_key"]]
+        return [self.rows[id] for _, _, id in takewhile(lambda entry: not entry[0], line)]
+
+    def _index(self, row: Row, *, present: bool) -> None:
+        _place(self.by_age, (row["created_at"], row["id"]), present)
+        if row["status"] not in UNFINISHED:
+            return
+        queued, key = row["status"] == "queued", (row["agent"], row["concurrency_key"])
+        if key[1] is None or not queued:
+            self._offer(row, present)
+        if key[1] is not None:
+            line = self._lines.setdefault(key, [])
+            self._offer_first(line, present=False)
+            _place(line, (queued, row["created_at"], row["id"]), present)
+            self._offer_first(line, present=True)
+            if not line:
+                del self._lines[key]
+
+    def _offer_first(self, line: list[Entry], *, present: bool) -> None:
+        if line and line[0][0]:
+            self._offer(self.rows[line[0][2]], present)
+
+    def _offer(self, row: Row, present: bool) -> None:
+        if row["available_at"] is not None:
+            _place(self._timed, _due_order(row), present)
+        elif row["status"] != "waiting":
+            _place(self._ready, _due_order(row), present)

@@ -1,0 +1,1 @@
+"""Plain data: what goes into the store and comes out of it."""

@@ -1,0 +1,279 @@
+"""The records that go into the store and come out of it. Fields typed `Any` hold a JSON value."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from enum import Enum, StrEnum
+from typing import Any, Final, Generic, Literal, TypedDict, TypeVar
+
+from chamvi_store_db.records.conversations import CheckpointConversation, ConversationBinding
+
+T = TypeVar("T")
+
+
+class Missing(Enum):
+    MISSING = "MISSING"
+
+    def __repr__(self) -> str:
+        return "MISSING"
+
+
+MISSING: Final = Missing.MISSING
+"""In a document filter: the field must be absent."""
+
+
+class RunStatus(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    WAITING = "waiting"
+    INTERRUPTED = "interrupted"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+ACTIVE: Final = ("running", "waiting", "interrupted")
+"""The statuses in which a run occupies its concurrency key."""
+UNFINISHED: Final = ("queued", *ACTIVE)
+TERMINAL: Final = ("completed", "failed", "cancelled")
+
+Order = Literal["asc", "desc"]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Artifact:
+    """A file of a run, without its bytes."""
+
+    id: str
+    run_id: str
+    agent: str
+    media_type: str
+    size: int
+    created_at: datetime
+    filename: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Invoker:
+    id: str
+    kind: str
+    permissions: list[str]
+    name: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class TriggerParent:
+    kind: str = "handoff"
+    run_id: str
+    agent: str
+    depth: int
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Trigger:
+    """The event that started a run."""
+
+    id: str
+    agent: str
+    trigger: str
+    channel: str
+    payload: Any
+    received_at: datetime
+    idempotency_key: str | None = None
+    concurrency_key: str | None = None
+    address: str | None = None
+    attachments: list[Artifact] | None = None
+    invoker: Invoker | None = None
+    parent: TriggerParent | None = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ApprovalOption:
+    id: str
+    label: str
+    detail: str | None = None
+    artifacts: list[str] | None = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class WaitPoint:
+    """The question that a waiting run has asked."""
+
+    kind: str = "approval"
+    approval_id: str
+    tool_name: str
+    tool_call_id: str
+    title: str
+    expires_at: datetime
+    body: str | None = None
+    notification: str | None = None
+    artifacts: list[str] | None = None
+    options: list[ApprovalOption] | None = None
+    multiple: bool | None = None
+    channel: str | None = None
+    address: str | None = None
+    slot: str | None = None
+    notified_at: datetime | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class RunError:
+    code: str
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Taint:
+    at: datetime
+    source: str
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """A lease on a run, live while `now < expires_at`."""
+
+    owner: str
+    expires_at: datetime
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Run:
+    id: str
+    agent: str
+    status: RunStatus | str
+    trigger: Trigger
+    usage: Usage = Usage()
+    created_at: datetime
+    updated_at: datetime
+    concurrency_key: str | None = None
+    address: str | None = None
+    output: Any = None
+    error: RunError | None = None
+    waiting: WaitPoint | None = None
+    taint: Taint | None = None
+    claim: Claim | None = None
+    cancel_requested: bool | None = None
+    conversation: ConversationBinding | None = None
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+    available_at: datetime | None = None
+    answer: Any = None
+    attempts: int = 0
+
+
+class RunChanges(TypedDict, total=False):
+    """The keywords of `runs.update`: every field of `Run` but `id`."""
+
+    agent: str
+    status: RunStatus | str
+    trigger: Trigger
+    usage: Usage
+    created_at: datetime
+    updated_at: datetime
+    concurrency_key: str | None
+    address: str | None
+    output: Any
+    error: RunError | None
+    waiting: WaitPoint | None
+    taint: Taint | None
+    claim: Claim | None
+    cancel_requested: bool | None
+    conversation: ConversationBinding | None
+    started_at: datetime | None
+    finished_at: datetime | None
+    available_at: datetime | None
+    answer: Any
+    attempts: int
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Step:
+    run_id: str
+    index: int
+    kind: Literal["llm", "tool", "wait"]
+    started_at: datetime
+    finished_at: datetime
+    name: str | None = None
+    input: Any = None
+    output: Any = None
+    error: Any = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Checkpoint:
+    """A run's whole transcript, as of one step."""
+
+    run_id: str
+    step_index: int
+    messages: list[Any]
+    created_at: datetime
+    finish_reason: str | None = None
+    conversation: CheckpointConversation | None = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class CheckpointAppend:
+    """A checkpoint that hands over only its new `messages`. Exactly `after` must be stored before them."""
+
+    run_id: str
+    step_index: int
+    after: int
+    messages: list[Any]
+    created_at: datetime
+    finish_reason: str | None = None
+    conversation: CheckpointConversation | None = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class AgentRevision:
+    agent: str
+    hash: str
+    changed_at: datetime
+
+
+@dataclass(frozen=True)
+class Page(Generic[T]):
+    """Some rows, and the number of all matches."""
+
+    data: list[T]
+    total: int
+
+
+@dataclass(frozen=True, slots=True)
+class IdempotencyClaim:
+    created: bool
+    run_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Effect:
+    result: Any
+
+
+@dataclass(frozen=True, slots=True)
+class StateEntry:
+    key: str
+    value: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Document:
+    id: str
+    doc: Any
+
+
+@dataclass(frozen=True, slots=True)
+class PurgeResult:
+    idempotency_keys: int
+    locks: int
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    cancel_requested: bool
+    claim_expires_at: datetime

@@ -1,0 +1,272 @@
+"""`store.conversations`."""
+
+import inspect
+from abc import abstractmethod
+from collections.abc import Callable, Collection
+from datetime import datetime
+from functools import partial
+from typing import Final, Self, TypeVar
+
+from chamvi_store_db import limits as check
+from chamvi_store_db.errors import InvalidRunStateError, invalid
+from chamvi_store_db.protocols import ConversationRepository
+from chamvi_store_db.records.conversations import (
+    DEFAULT_LIMITS,
+    MAX_ITEM_BYTES,
+    ConversationIdentity,
+    ConversationItem,
+    ConversationLimits,
+    ConversationNote,
+    ConversationScope,
+    EmitTarget,
+    NoteRemoved,
+    NoteSet,
+    PruneResult,
+    RemoveNote,
+    SetNote,
+    TurnBusy,
+    TurnReady,
+    TurnStale,
+)
+from chamvi_store_db.records.runs import Page
+from chamvi_store_db.repositories.conversations import turns
+from chamvi_store_db.repositories.conversations.locked_chat import Chat, ChatAccess, Lock
+from chamvi_store_db.rows import conversation_checks as checks
+from chamvi_store_db.rows import conversation_ids as hashes
+from chamvi_store_db.rows import conversations as rows
+from chamvi_store_db.rows.runs import Row
+
+T = TypeVar("T")
+Scope = tuple[str, int]
+RECEIPT_PAGE: Final = 100
+
+
+class Conversations(ChatAccess, ConversationRepository):
+    def resolve(self, identity: ConversationIdentity) -> ConversationScope:
+        """The chat's current scope. Creates the chat if it is new."""
+        fields = checks.identity(identity)
+        row = {"id": hashes.digest(fields), **fields}
+        return rows.to_scope({**row, "generation": self._resolve(row)})
+
+    def find_one(self, identity: ConversationIdentity) -> ConversationScope | None:
+        row = self._get(hashes.digest(checks.identity(identity)))
+        return None if row is None else rows.to_scope(row)
+
+    def active_run(self, scope: ConversationScope) -> str | None:
+        """The run that holds the turn. `None` also for a stale scope."""
+        scope_id, generation = checks.scope(scope)
+        row = self._get(scope_id)
+        return row["active_run_id"] if row and row["generation"] == generation else None
+
+    def find_items(self, scope: ConversationScope, *, limit: int, offset: int = 0) -> Page[ConversationItem]:
+        """The items of the scope's generation, of any status and age, oldest first."""
+        found, total = self._items(checks.scope(scope), *checks.page(limit, offset))
+        return Page([rows.to_item(row) for row in found], total)
+
+    def pending_emits(self, scope: ConversationScope, run_id: str) -> list[ConversationItem]:
+        """The run's replies that were prepared and not confirmed, oldest first."""
+        return [rows.to_item(row) for row in self._pending(checks.scope(scope), checks.run_id(run_id))]
+
+    def find_notes(self, scope: ConversationScope, *, limit: int, offset: int = 0) -> Page[ConversationNote]:
+        """The live notes, by key."""
+        found, total = self._notes(checks.scope(scope), *checks.page(limit, offset), self._now())
+        return Page([rows.to_note(row) for row in found], total)
+
+    def find_one_note(self, scope: ConversationScope, key: str) -> ConversationNote | None:
+        row = self._note(checks.scope(scope), check.lookup(key, "key", checks.NOTE_KEY), self._now())
+        return None if row is None else rows.to_note(row)
+
+    def begin_turn(
+        self, scope: ConversationScope, run_id: str, text: str, *, limits: ConversationLimits = DEFAULT_LIMITS
+    ) -> TurnReady | TurnBusy | TurnStale:
+        """Gives the run the turn and what it recalls. The owner gets the same snapshot on a retry."""
+        current = checks.scope(scope)
+        run_id, text = checks.run_id(run_id), checks.text(text, "text", MAX_ITEM_BYTES)
+        check.instance(limits, ConversationLimits, "limits")
+        return self._in_scope(
+            current,
+            lambda chat: turns.begin(chat, run_id, text, limits, self._now()) if chat else TurnStale(),
+        )
+
+    def end_turn(
+        self, scope: ConversationScope, run_id: str, *, confirmed_emit_ids: Collection[str] = ()
+    ) -> None:
+        """Frees the turn if the run holds it. Its pending replies become sent if listed, else unknown."""
+        current, run_id = checks.scope(scope), checks.run_id(run_id)
+        confirmed = check.lookups(confirmed_emit_ids, "confirmed_emit_ids", checks.SHORT)
+        self._in_scope(current, lambda chat: chat.end(confirmed) if chat and chat.owner == run_id else None)
+
+    def prepare_emit(
+        self,
+        scope: ConversationScope,
+        *,
+        item_id: str,
+        run_id: str,
+        text: str,
+        effect_key: str | None = None,
+        target: EmitTarget | None = None,
+    ) -> bool:
+        """Journals a reply before it is sent. `False` for a repeat, which may have been sent already."""
+        return self._in_scope(
+            checks.scope(scope),
+            lambda chat: turns.prepare_emit(
+                turns.owned(chat, run_id), checks.emit(item_id, run_id, text, effect_key, target), self._now()
+            ),
+        )
+
+    def confirm_emit(self, scope: ConversationScope, item_id: str) -> None:
+        """Marks the owner's reply as sent. Repeats succeed until the turn ends."""
+        current, item = checks.scope(scope), check.lookup(item_id, "item_id", checks.SHORT)
+
+        def work(chat: Chat | None) -> None:
+            chat = turns.owned(chat, chat and chat.owner)
+            if not chat.confirm(item):
+                raise InvalidRunStateError("the run that holds the turn has no such item", run_id=chat.owner)
+
+        self._in_scope(current, work)
+
+    def apply_note(self, scope: ConversationScope, operation: SetNote | RemoveNote) -> NoteSet | NoteRemoved:
+        """Sets or removes a note, once: a repeat of the operation gets the first answer."""
+        current, run_id = checks.scope(scope), checks.operation_run(operation)
+        return self._in_scope(
+            current, lambda chat: turns.apply_note(turns.owned(chat, run_id), operation, self._now())
+        )
+
+    def reset(self, identity: ConversationIdentity, *, keep_notes: bool) -> ConversationScope:
+        """Starts a new generation, which recalls no earlier item. Refused during a turn."""
+        checks.identity(identity)
+        check.instance(keep_notes, bool, "keep_notes")
+
+        def work(repository: Self) -> ConversationScope:
+            scope = repository.resolve(identity)
+            chat = repository._lock_chat(scope.id)
+            assert chat is not None  # a conversation's row is never removed
+            turns.require_idle(chat)
+            chat.advance(self._now(), drop=() if keep_notes else ("notes", "receipts"))
+            return ConversationScope(id=scope.id, generation=chat.generation + 1, identity=scope.identity)
+
+        return self._atomically(work)
+
+    def delete(self, identity: ConversationIdentity) -> None:
+        """Removes the items, notes and receipts of every generation. Refused during a turn."""
+
+        def work(chat: Chat | None) -> None:
+            if chat:
+                turns.require_idle(chat)
+                chat.advance(self._now(), drop=("items", "notes", "receipts"))
+
+        self._locked(hashes.digest(checks.identity(identity)), work)
+
+    def prune(
+        self,
+        *,
+        limits: ConversationLimits = DEFAULT_LIMITS,
+        is_settled: Callable[[str], bool] | None = None,
+        dry_run: bool = False,
+    ) -> PruneResult:
+        """Trims items and notes in every chat, and with `is_settled`, the old receipts of settled runs.
+
+        `is_settled` is asked once for each run, with no lock or connection held. If it raises, that run's
+        receipts stay, and the first such error is raised at the end.
+        """
+        check.instance(limits, ConversationLimits, "limits")
+        if not (is_settled is None or callable(is_settled)):
+            raise invalid("is_settled", "must be a function")
+        now = self._now()
+        cutoff = turns.cutoff(now, limits)
+        items = notes = 0
+
+        def trim(chat: Chat | None) -> tuple[int, int]:
+            return turns.prune(chat, limits, self._now(), dry_run) if chat else (0, 0)
+
+        for scope_id in self._untidy(cutoff, now, limits.max_stored_items):
+            gone = self._locked(scope_id, trim, "none" if dry_run else "write")
+            items, notes = items + gone[0], notes + gone[1]
+        return PruneResult(
+            items, notes, self._prune_receipts(cutoff, is_settled, dry_run) if is_settled else 0
+        )
+
+    def _prune_receipts(self, cutoff: datetime, is_settled: Callable[[str], bool], dry_run: bool) -> int:
+        settled: dict[str, bool] = {}
+        first_error, removed = None, 0
+        for scope_id in self._with_old_receipts(cutoff):
+            after = (-1, "")
+            while page := self._old_receipts(scope_id, cutoff, after):
+                after = page[-1]["generation"], page[-1]["id"]
+                for run_id in (receipt["run_id"] for receipt in page if receipt["run_id"] not in settled):
+                    try:
+                        settled[run_id] = _ask(is_settled, run_id)
+                    except Exception as error:
+                        settled[run_id], first_error = False, first_error or error
+                if doomed := [receipt for receipt in page if settled[receipt["run_id"]]]:
+                    removed += (
+                        len(doomed) if dry_run else self._locked(scope_id, partial(_drop_receipts, doomed))
+                    )
+                if len(page) < RECEIPT_PAGE:
+                    break
+        if first_error:
+            raise first_error
+        return removed
+
+    def _locked(self, scope_id: str, work: Callable[[Chat | None], T], lock: Lock = "write") -> T:
+        def with_lock(repository: Self) -> T:
+            chat = repository._lock_chat(scope_id, lock)
+            return work(None if chat is None or chat.erased else chat)
+
+        return self._atomically(with_lock)
+
+    def _in_scope(self, scope: Scope, work: Callable[[Chat | None], T]) -> T:
+        """Runs `work` under the lock. It gets `None` if the scope is stale."""
+        return self._locked(
+            scope[0], lambda chat: work(chat if chat and chat.generation == scope[1] else None)
+        )
+
+    @abstractmethod
+    def _resolve(self, row: Row) -> int:
+        """Creates the chat or refills its identity, and gives its generation."""
+
+    @abstractmethod
+    def _get(self, scope_id: str) -> Row | None:
+        """`None` also for an erased chat."""
+
+    @abstractmethod
+    def _items(self, scope: Scope, limit: int, offset: int) -> tuple[list[Row], int]: ...
+
+    @abstractmethod
+    def _pending(self, scope: Scope, run_id: str) -> list[Row]: ...
+
+    @abstractmethod
+    def _notes(self, scope: Scope, limit: int, offset: int, now: datetime) -> tuple[list[Row], int]:
+        """Notes exist only in the current generation, so a stale scope finds none."""
+
+    @abstractmethod
+    def _note(self, scope: Scope, key: str | None, now: datetime) -> Row | None: ...
+
+    @abstractmethod
+    def _untidy(self, cutoff: datetime, now: datetime, most_items: int) -> list[str]:
+        """In order, the ids of the chats in which a trim may find something."""
+
+    @abstractmethod
+    def _with_old_receipts(self, cutoff: datetime) -> list[str]: ...
+
+    @abstractmethod
+    def _old_receipts(self, scope_id: str, cutoff: datetime, after: tuple[int, str]) -> list[Row]:
+        """The next page, by generation and id, of the old receipts that are not the owner's."""
+
+
+def _ask(is_settled: Callable[[str], bool], run_id: str) -> bool:
+    answer = is_settled(run_id)
+    if inspect.iscoroutine(answer):  # it would count as true
+        answer.close()
+        raise invalid(
+            "is_settled", "is a coroutine function, which needs the store of chamvi_store_db.asyncio"
+        )
+    return bool(answer)
+
+
+def _drop_receipts(receipts: list[Row], chat: Chat | None) -> int:
+    return (
+        chat.drop_receipts([receipt for receipt in receipts if receipt["run_id"] != chat.owner])
+        if chat
+        else 0
+    )

@@ -1,0 +1,113 @@
+"""`store.state`: an agent's keyed values and its documents."""
+
+from abc import abstractmethod
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from chamvi_store_db import limits, values
+from chamvi_store_db.protocols import StateRepository
+from chamvi_store_db.records.runs import Document, StateEntry
+from chamvi_store_db.repositories.base import Role
+from chamvi_store_db.rows import document_index as documents
+from chamvi_store_db.rows.runs import Row
+
+Pairs = Iterable[tuple[Any, ...]]
+"""Names with their JSON texts."""
+
+
+def _agent(agent: object) -> str | None:
+    return limits.lookup(agent, "agent", limits.AGENT)
+
+
+class State(Role, StateRepository):
+    def set(self, agent: str, key: str, value: Any) -> None:
+        """Stores a value. `None` is one."""
+        agent, key = limits.text(agent, "agent", limits.AGENT), limits.text(key, "key", limits.KEY)
+        self._set(agent, key, values.encode(value, "value"))
+
+    def set_many(self, agent: str, mapping: Mapping[str, Any]) -> None:
+        """Stores all the values or none."""
+        agent, size = limits.text(agent, "agent", limits.AGENT), 0
+        texts: dict[str, str] = {}
+        for index, (key, value) in enumerate(limits.mapping(mapping, "mapping").items()):
+            key = limits.text(key, "key", limits.KEY)
+            texts[key] = values.encode(value, f"mapping.values()[{index}]")
+            size = limits.call_size((key, texts[key]), "mapping", size)
+        if texts:
+            self._set_many(agent, texts)
+
+    def delete(self, agent: str, key: str) -> None:
+        self._delete(_agent(agent), limits.lookup(key, "key", limits.KEY))
+
+    def find_one(self, agent: str, key: str, default: Any = None) -> Any:
+        text = self._get(_agent(agent), limits.lookup(key, "key", limits.KEY))
+        return default if text is None else values.decode(text)
+
+    def find_many(self, agent: str, keys: Collection[str]) -> dict[str, Any]:
+        """The values of those keys that are stored, in the order given, from one snapshot."""
+        wanted = limits.lookups(keys, "keys", limits.KEY)
+        texts: dict[str, values.Text] = dict(self._get_many(_agent(agent), wanted))
+        return {key: values.decode(texts[key]) for key in wanted if key in texts}
+
+    def find(self, agent: str, *, limit: int | None = None, offset: int = 0) -> list[StateEntry]:
+        """The agent's entries, by key."""
+        found = self._list(
+            _agent(agent), limits.page_size(limit), limits.integer(offset, "offset", limits.INT64)
+        )
+        return [StateEntry(key, values.decode(text)) for key, text in found]
+
+    def upsert_document(self, agent: str, collection: str, id: str, doc: Any) -> None:
+        """Stores any JSON value, replacing the whole document."""
+        row: Row = {
+            "agent": limits.text(agent, "agent", limits.AGENT),
+            "collection": limits.text(collection, "collection", limits.NAME),
+            "id": limits.text(id, "id", limits.NAME),
+            "doc": values.encode(doc, "doc"),
+        }
+        row["fields"], row["field_names"] = documents.index(row["agent"], row["collection"], row["doc"])
+        self._upsert_document(row)
+
+    def delete_document(self, agent: str, collection: str, id: str) -> None:
+        self._delete_document(
+            _agent(agent),
+            limits.lookup(collection, "collection", limits.NAME),
+            limits.lookup(id, "id", limits.NAME),
+        )
+
+    def find_documents(
+        self, agent: str, collection: str, *, where: Mapping[str, Any] | None = None, limit: int | None = None
+    ) -> list[Document]:
+        """Documents by id. `where` compares top-level fields by equality; `MISSING` asks for absence."""
+        owner, name = _agent(agent), limits.lookup(collection, "collection", limits.NAME)
+        wanted = documents.compile_filter(owner or "", name or "", where)
+        found = self._list_documents(owner, name, wanted, limits.page_size(limit))
+        return [Document(id, values.decode(text)) for id, text in found]
+
+    @abstractmethod
+    def _set(self, agent: str, key: str, text: str) -> None: ...
+
+    @abstractmethod
+    def _set_many(self, agent: str, texts: dict[str, str]) -> None: ...
+
+    @abstractmethod
+    def _delete(self, agent: str | None, key: str | None) -> None: ...
+
+    @abstractmethod
+    def _get(self, agent: str | None, key: str | None) -> values.Text | None: ...
+
+    @abstractmethod
+    def _get_many(self, agent: str | None, keys: list[str]) -> Pairs: ...
+
+    @abstractmethod
+    def _list(self, agent: str | None, limit: int, offset: int) -> Pairs: ...
+
+    @abstractmethod
+    def _upsert_document(self, row: Row) -> None: ...
+
+    @abstractmethod
+    def _delete_document(self, agent: str | None, collection: str | None, id: str | None) -> None: ...
+
+    @abstractmethod
+    def _list_documents(
+        self, agent: str | None, collection: str | None, wanted: documents.Filter | None, limit: int
+    ) -> Pairs: ...

@@ -1,0 +1,29 @@
+"""`store.steps`."""
+
+from abc import abstractmethod
+
+from chamvi_store_db import limits
+from chamvi_store_db.errors import RunNotFoundError
+from chamvi_store_db.protocols import StepRepository
+from chamvi_store_db.records.runs import Step
+from chamvi_store_db.repositories.base import Role
+from chamvi_store_db.rows import runs as rows
+from chamvi_store_db.rows.runs import Row
+
+
+class Steps(Role, StepRepository):
+    def insert(self, step: Step) -> None:
+        """Appends a step. Equal indexes and gaps are allowed."""
+        if not self._insert(rows.step_row(step)):
+            raise RunNotFoundError(step.run_id)
+
+    def find(self, run_id: str) -> list[Step]:
+        """The run's steps by index, then by insertion."""
+        return [rows.to_step(row) for row in self._list(limits.lookup(run_id, "run_id", limits.ID))]
+
+    @abstractmethod
+    def _insert(self, row: Row) -> bool:
+        """`False` for an unknown run."""
+
+    @abstractmethod
+    def _list(self, run_id: str | None) -> list[Row]: ...

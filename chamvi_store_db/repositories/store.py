@@ -1,0 +1,42 @@
+"""What the two built-in stores share."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from chamvi_store_db.protocols import Store
+from chamvi_store_db.records.runs import PurgeResult
+from chamvi_store_db.repositories.agent_revisions import AgentRevisions
+from chamvi_store_db.repositories.artifacts import Artifacts
+from chamvi_store_db.repositories.checkpoints import Checkpoints
+from chamvi_store_db.repositories.conversations import Conversations
+from chamvi_store_db.repositories.effects import Effects
+from chamvi_store_db.repositories.locks import Idempotency, Locks
+from chamvi_store_db.repositories.queue import Queue
+from chamvi_store_db.repositories.retention import Retention
+from chamvi_store_db.repositories.runs import Runs
+from chamvi_store_db.repositories.state import State
+from chamvi_store_db.repositories.steps import Steps
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuiltInStore(Store):
+    """All ten roles, and what needs the backend's own data."""
+
+    runs: Runs
+    steps: Steps
+    checkpoints: Checkpoints
+    idempotency: Idempotency
+    locks: Locks
+    effects: Effects
+    state: State
+    artifacts: Artifacts
+    agent_revisions: AgentRevisions
+    conversations: Conversations = field()
+    queue: Queue
+    retention: Retention
+    _expiring: tuple[Idempotency, Locks] = field(repr=False)
+    """The backend's own, even if `dataclasses.replace` puts others in the public fields."""
+
+    def purge_expired(self, now: datetime | None = None, *, dry_run: bool = False) -> PurgeResult:
+        """Deletes the idempotency keys and locks that have expired by `now`, or by the clock."""
+        return PurgeResult(*(own.purge_expired(now, dry_run=dry_run) for own in self._expiring))

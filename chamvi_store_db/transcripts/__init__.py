@@ -1,0 +1,1 @@
+"""Writing only what is new in a transcript."""

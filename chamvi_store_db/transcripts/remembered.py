@@ -1,0 +1,129 @@
+"""Tells that messages are as they were, without reading their text.
+
+Strings and numbers cannot change. So a message is unchanged if each container in it still holds the very
+same objects in the same order. That takes a few C loops over pointers, however long the texts are, and
+unlike `==` it tells `1`, `1.0` and `True` apart.
+
+Another thread may edit a message at any moment. So each container is read once, and that one reading is
+both remembered and put into a private copy. The caller encodes the copy, never the original.
+"""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from itertools import chain
+from operator import attrgetter, is_
+from types import MemberDescriptorType
+from typing import Any, Final, NamedTuple
+from uuid import UUID
+
+from chamvi_store_db import limits
+from chamvi_store_db.values import standard_forms as objects
+
+Reader = Callable[[Any], Iterable[Any]]
+
+_MOST_OBJECTS: Final = 500_000
+_IMMUTABLE: Final = (str, int, float, type(None), date, time, timedelta, UUID, Decimal)
+_MODEL_STATE: Final = ("__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
+
+
+class _UntrackableError(Exception):
+    """The messages hold too much, or something that could change unnoticed."""
+
+
+class _State(NamedTuple):
+    """The attributes that decide an object's JSON form."""
+
+    names: tuple[str, ...]
+    read: Reader
+
+
+@functools.lru_cache(1024)
+def _state_of(kind: Any) -> _State | None:
+    if issubclass(kind, list | tuple | Mapping) or hasattr(kind, "__del__"):  # a copy would run it too
+        return None
+    if objects.is_model_class(kind):
+        return _State(_MODEL_STATE, attrgetter(*_MODEL_STATE))
+    if not dataclasses.is_dataclass(kind):
+        return None
+    names = ["__dict__"] if kind.__dictoffset__ else []  # type: ignore[union-attr]
+    for field in dataclasses.fields(kind):
+        declared = inspect.getattr_static(kind, field.name, None)
+        if isinstance(declared, MemberDescriptorType):  # a slot
+            names.append(field.name)
+        elif hasattr(declared, "__get__"):  # computed, from who knows what
+            return None
+    if len(names) > 1:  # only then does attrgetter give a tuple
+        return _State(tuple(names), attrgetter(*names))
+    return _State(tuple(names), lambda value: [getattr(value, name) for name in names])
+
+
+class Remembered:
+    """Holds on to messages, and to what each container in them held. It never changes or hands out any."""
+
+    def __init__(self) -> None:
+        self.objects = 0
+        self._messages: list[Any] = []
+        self._groups: dict[Reader, tuple[list[Any], list[Any]]] = {}
+        self._lengths: list[int] = []
+
+    def add(self, messages: list[Any]) -> "tuple[Remembered | None, list[Any]]":
+        """Itself and a copy of what it now remembers, or `None` and the messages if it cannot track them."""
+        self._messages += messages
+        try:
+            return self, self._copies(messages, limits.VALUE_DEPTH)
+        except (_UntrackableError, RecursionError, AttributeError):  # the last for a slot that is not set
+            return None, messages
+
+    def starts(self, messages: list[Any], count: int) -> bool:
+        """Whether `count` messages are remembered, and are the first of these, unchanged."""
+        if not len(self._messages) == count <= len(messages) or not all(map(is_, self._messages, messages)):
+            return False
+        try:
+            return list(map(len, self._groups.get(iter, ((),))[0])) == self._lengths and all(
+                all(map(is_, held, chain.from_iterable(map(reader, containers))))
+                for reader, (containers, held) in list(self._groups.items())
+            )
+        except (AttributeError, RuntimeError):  # an attribute is gone, or a dict grew under the look
+            return False
+
+    def _copies(self, values: list[Any], levels: int) -> list[Any]:
+        self.objects += len(values)
+        if not levels or self.objects > _MOST_OBJECTS:
+            raise _UntrackableError
+        return [value if type(value) is str else self._copy(value, levels - 1) for value in values]
+
+    def _copy(self, value: Any, levels: int) -> Any:
+        kind: Any = type(value)
+        if kind in (dict, list, tuple, set):
+            if len(value) > _MOST_OBJECTS:
+                raise _UntrackableError
+            reading = value.copy() if kind is dict else list(value)
+            self._lengths.append(len(reading))
+            members = self._hold(iter, value, reading, levels)
+            if kind is not dict:
+                return kind(members)
+            return dict(zip(reading, self._hold(dict.values, value, reading, levels), strict=True))
+        if issubclass(kind, Enum):
+            if isinstance(value.value, _IMMUTABLE):
+                return value
+        elif issubclass(kind, _IMMUTABLE):
+            return value
+        elif state := _state_of(kind):
+            copy = object.__new__(kind)
+            for name, part in zip(state.names, self._hold(state.read, value, value, levels), strict=True):
+                object.__setattr__(copy, name, part)
+            return copy
+        raise _UntrackableError
+
+    def _hold(self, reader: Reader, container: Any, reading: Any, levels: int) -> list[Any]:
+        """Remembers that `reader` found in the container what it finds in `reading`, and copies that."""
+        containers, held = self._groups.get(reader) or self._groups.setdefault(reader, ([], []))
+        inside = list(reader(reading))
+        containers.append(container)
+        held += inside
+        return self._copies(inside, levels)

@@ -1,0 +1,120 @@
+"""Large tables in seconds, for plans and benchmarks. The rows are those that the store would write."""
+
+from sqlalchemy import text
+
+from chamvi_store_db.database.runs.key_lines import LONG_LINE
+from chamvi_store_db.rows import document_index as documents
+from chamvi_store_db.rows import json_records as nested
+from chamvi_store_db.testing.contract.samples import START, make_trigger
+
+LONG_AGO = f"timestamptz '{START}' - interval '30 days' + n * interval '1 ms'"
+NEVER = "timestamptz '9000-01-01Z'"
+
+
+def execute(engine, statement, **values):
+    with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+        connection.execute(text(statement), values)
+
+
+def runs(engine, prefix, count, **columns):
+    """`columns` are SQL expressions over the run's number, `n`."""
+    columns = {
+        "id": f"'{prefix}-' || n",
+        "agent": "'support'",
+        "status": "'queued'",
+        "trigger": "CAST(:trigger AS json)",
+        "usage": "CAST(:usage AS json)",
+        "created_at": LONG_AGO,
+        "updated_at": LONG_AGO,
+        "attempts": "0",
+        "holds_key": "false",
+        "in_backlog": "false",
+    } | columns
+    execute(
+        engine,
+        f"INSERT INTO chamvi_runs ({', '.join(columns)})"
+        f" SELECT {', '.join(columns.values())} FROM generate_series(1, {count}) n",
+        trigger=nested.encode_trigger(make_trigger(), "trigger"),
+        usage="{}",
+    )
+
+
+def finished(engine, count):
+    runs(engine, "done", count, status="'completed'", finished_at=LONG_AGO, concurrency_key="'key-' || n")
+
+
+def waiting(engine, count):
+    status = "CASE n % 3 WHEN 0 THEN 'waiting' WHEN 1 THEN 'interrupted' ELSE 'queued' END"
+    runs(engine, "later", count, status=status, available_at=NEVER)
+
+
+def blocked(engine, count, keys=1):
+    """Queued runs behind keys that are each held by a waiting run."""
+    key = f"'busy-' || n % {keys}"
+    runs(
+        engine, "holder", keys, status="'waiting'", available_at=NEVER, concurrency_key=key, holds_key="true"
+    )
+    runs(engine, "behind", count, concurrency_key=key, in_backlog="true")
+
+
+def lines(engine, count, keys):
+    """Queued runs that arrived for each key in turn, and that nothing blocks."""
+    runs(engine, "line", count, concurrency_key=f"'key-' || n % {keys}", in_backlog=f"n > {LONG_LINE * keys}")
+
+
+CROWDS = {
+    "queued": lambda engine, count: runs(engine, "queued", count),
+    "queued, each with its own key": lambda engine, count: lines(engine, count, count),
+    "finished": finished,
+    "waiting or delayed": waiting,
+    "queued behind one blocked key": lambda engine, count: blocked(engine, count * 99 // 100),
+}
+
+
+def history(engine, count):
+    """Finished runs with a step, checkpoint, artifact and effect each, and as many live keys and values."""
+    finished(engine, count)
+    for statement in (
+        "steps (run_id, step_index, kind, started_at, finished_at)"
+        " SELECT id, 0, 'llm', created_at, created_at",
+        "checkpoints (run_id, step_index, created_at, epoch, message_count, size, digest)"
+        " SELECT id, 0, created_at, 0, 1, 2, ''",
+        "checkpoint_messages (run_id, epoch, position, messages) SELECT id, 0, 0, '[1]'",
+        "artifacts (id, run_id, agent, media_type, size, data, created_at)"
+        " SELECT id, id, agent, 'text/plain', 0, '', created_at",
+        "effects (key, result, run_id) SELECT id, '1', id",
+        "idempotency_keys (digest, scope, key, run_id, expires_at)"
+        f" SELECT sha256(id::bytea), 'scope', id, 'other-' || id, {NEVER}",
+        f"locks (key, owner, expires_at) SELECT id, 'owner', {NEVER}",
+        "kv (agent, key, value) SELECT agent, id, '1'",
+    ):
+        execute(engine, f"INSERT INTO chamvi_{statement} FROM chamvi_runs WHERE id LIKE 'done-%'")
+    fields, names = documents.index("support", "tickets", '{"open":false}')
+    execute(
+        engine,
+        "INSERT INTO chamvi_docs (agent, collection, id, doc, fields, field_names)"
+        " SELECT 'support', 'tickets', 'old-' || n, :doc, :fields, :names"
+        f" FROM generate_series(1, {count}) n",
+        doc='{"open":false}',
+        fields=fields,
+        names=names,
+    )
+
+
+def idle_chats(engine, count, now):
+    """Chats with two recent items each."""
+    execute(
+        engine,
+        "INSERT INTO chamvi_conversations"
+        " (id, agent, channel, account, chat, audience, generation, item_count)"
+        " SELECT encode(sha256(n::text::bytea), 'hex'), 'a', 'c', 'a', n, 'a', 0, 2"
+        f" FROM generate_series(1, {count}) n",
+    )
+    execute(
+        engine,
+        "INSERT INTO chamvi_conversation_items"
+        " (scope_id, generation, id, run_id, created_at, role, text, status)"
+        " SELECT id, 0, n, 'run', :now, 'user', 'hello', 'sent'"
+        " FROM chamvi_conversations, generate_series(1, 2) n WHERE agent = 'a'",
+        now=now,
+    )
