@@ -23,21 +23,16 @@ from chamvi_store_db.records.conversations import (
     TurnReady,
     TurnStale,
 )
-from chamvi_store_db.records.runs import (
+from chamvi_store_db.records.data import (
     MISSING,
     AgentRevision,
-    Artifact,
-    Checkpoint,
     Document,
     Effect,
     IdempotencyClaim,
-    Order,
     Page,
-    Run,
-    RunChanges,
     StateEntry,
-    Step,
 )
+from chamvi_store_db.records.runs import Artifact, Checkpoint, Order, Run, RunChanges, Step
 
 T = TypeVar("T")
 Statuses = str | Collection[str]

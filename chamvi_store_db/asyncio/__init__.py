@@ -25,7 +25,7 @@ from chamvi_store_db.clock import Clock, system_clock
 from chamvi_store_db.engine import check_engine
 from chamvi_store_db.engine import create_async_store_engine as create_store_engine
 from chamvi_store_db.errors import invalid
-from chamvi_store_db.records.runs import PurgeResult
+from chamvi_store_db.records.data import PurgeResult
 from chamvi_store_db.repositories.store import BuiltInStore
 
 __all__ = [

@@ -3,7 +3,7 @@
 from sqlalchemy.util import greenlet_spawn
 
 from chamvi_store_db.asyncio.bridge import Face
-from chamvi_store_db.records.runs import AgentRevision
+from chamvi_store_db.records.data import AgentRevision
 from chamvi_store_db.repositories.agent_revisions import AgentRevisions
 
 

@@ -22,7 +22,7 @@ from chamvi_store_db.records.conversations import (
     TurnReady,
     TurnStale,
 )
-from chamvi_store_db.records.runs import Page
+from chamvi_store_db.records.data import Page
 from chamvi_store_db.repositories.conversations import Conversations
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from sqlalchemy.util import greenlet_spawn
 
 from chamvi_store_db.asyncio.bridge import Face
-from chamvi_store_db.records.runs import Effect
+from chamvi_store_db.records.data import Effect
 from chamvi_store_db.repositories.effects import Effects
 
 

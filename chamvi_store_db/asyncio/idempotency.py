@@ -5,8 +5,8 @@ from datetime import datetime, timedelta
 from sqlalchemy.util import greenlet_spawn
 
 from chamvi_store_db.asyncio.bridge import Face
-from chamvi_store_db.records.runs import IdempotencyClaim
-from chamvi_store_db.repositories.locks import Idempotency
+from chamvi_store_db.records.data import IdempotencyClaim
+from chamvi_store_db.repositories.idempotency import Idempotency
 
 
 class AsyncIdempotencyRepository(Face[Idempotency]):

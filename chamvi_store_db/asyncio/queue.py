@@ -7,10 +7,10 @@ from typing import Any
 from sqlalchemy.util import greenlet_spawn
 
 from chamvi_store_db.asyncio.bridge import Face
+from chamvi_store_db.records.data import IdempotencyClaim
 from chamvi_store_db.records.runs import (
     Checkpoint,
     CheckpointAppend,
-    IdempotencyClaim,
     Progress,
     Run,
     RunError,

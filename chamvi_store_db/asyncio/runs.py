@@ -7,7 +7,8 @@ from sqlalchemy.util import greenlet_spawn
 
 from chamvi_store_db.asyncio.bridge import Face
 from chamvi_store_db.protocols import Statuses
-from chamvi_store_db.records.runs import Order, Page, Run, RunChanges
+from chamvi_store_db.records.data import Page
+from chamvi_store_db.records.runs import Order, Run, RunChanges
 from chamvi_store_db.repositories.runs import Runs
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy.util import greenlet_spawn
 
 from chamvi_store_db.asyncio.bridge import Face
-from chamvi_store_db.records.runs import Document, StateEntry
+from chamvi_store_db.records.data import Document, StateEntry
 from chamvi_store_db.repositories.state import State
 
 

@@ -18,7 +18,8 @@ from chamvi_store_db.database.conversations import DatabaseConversationRepositor
 from chamvi_store_db.database.effects import DatabaseEffectRepository
 from chamvi_store_db.database.execution.executor import Database, Pooled
 from chamvi_store_db.database.execution.joining import linker, session_linker
-from chamvi_store_db.database.locks import DatabaseIdempotencyRepository, DatabaseLockRepository
+from chamvi_store_db.database.idempotency import DatabaseIdempotencyRepository
+from chamvi_store_db.database.locks import DatabaseLockRepository
 from chamvi_store_db.database.queue import DatabaseQueue
 from chamvi_store_db.database.retention import DatabaseRetention
 from chamvi_store_db.database.runs import DatabaseRunRepository
@@ -26,7 +27,7 @@ from chamvi_store_db.database.state import DatabaseStateRepository
 from chamvi_store_db.database.steps import DatabaseStepRepository
 from chamvi_store_db.engine import check_engine
 from chamvi_store_db.repositories.store import BuiltInStore
-from chamvi_store_db.transcripts.deltas import Hints
+from chamvi_store_db.transcripts.hints import Hints
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,8 @@
 from sqlalchemy import delete, select
 
 from chamvi_store_db.database.base import DatabaseRole
-from chamvi_store_db.database.sql import REVISIONS, matches, read, readables, upsert, write
+from chamvi_store_db.database.execution.statements import read, write
+from chamvi_store_db.database.sql import REVISIONS, matches, readables, upsert
 from chamvi_store_db.repositories.agent_revisions import AgentRevisions
 from chamvi_store_db.rows.runs import Row
 

@@ -5,7 +5,8 @@ from typing import Any, Final
 from sqlalchemy import func, literal_column, select, true
 
 from chamvi_store_db.database.base import DatabaseRole
-from chamvi_store_db.database.sql import ARTIFACTS, insert_new, matches, param, read, readables, upsert, write
+from chamvi_store_db.database.execution.statements import read, write
+from chamvi_store_db.database.sql import ARTIFACTS, insert_new, matches, param, readables, upsert
 from chamvi_store_db.repositories.artifacts import REPLACED, Artifacts
 from chamvi_store_db.rows.runs import Row
 

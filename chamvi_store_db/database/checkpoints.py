@@ -7,6 +7,7 @@ from sqlalchemy import CTE, delete, literal, null, select, union_all, update
 from sqlalchemy.dialects.postgresql import insert
 
 from chamvi_store_db.database.base import DatabaseRole, known_scope, scope_gate
+from chamvi_store_db.database.execution.statements import read, variants
 from chamvi_store_db.database.sql import (
     CHECKPOINTS,
     MESSAGES,
@@ -14,10 +15,8 @@ from chamvi_store_db.database.sql import (
     matches,
     param,
     params,
-    read,
     readable,
     readables,
-    variants,
 )
 from chamvi_store_db.database.steps import locked_run
 from chamvi_store_db.repositories.checkpoints import CheckpointAccess, Checkpoints

@@ -3,7 +3,8 @@
 from sqlalchemy import select
 
 from chamvi_store_db.database.base import DatabaseRole
-from chamvi_store_db.database.sql import EFFECTS, insert_new, matches, read, readable, upsert, write
+from chamvi_store_db.database.execution.statements import read, write
+from chamvi_store_db.database.sql import EFFECTS, insert_new, matches, readable, upsert
 from chamvi_store_db.repositories.effects import Effects
 from chamvi_store_db.rows.runs import Row
 

@@ -7,6 +7,7 @@ from typing import Any, Final
 from sqlalchemy import delete, func, select, tuple_
 
 from chamvi_store_db.database.conversations.locked_chat import DatabaseChatAccess
+from chamvi_store_db.database.execution.statements import Statement, read, variants, write
 from chamvi_store_db.database.sql import (
     ARTIFACTS,
     CHATS,
@@ -15,22 +16,19 @@ from chamvi_store_db.database.sql import (
     NOW,
     RUNS,
     Sql,
-    Statement,
     among,
     array_of,
     array_param,
     matches,
     param,
-    read,
     readable,
     time_param,
     unindexed,
-    variants,
-    write,
 )
 from chamvi_store_db.records.runs import TERMINAL
 from chamvi_store_db.repositories.retention import Retention
-from chamvi_store_db.rows.runs import Row, utc
+from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.rows.times import utc
 
 _BATCH: Final = 200
 _IDS: Final = array_param(RUNS.c.id, "ids")

@@ -1,10 +1,8 @@
-"""Statements: built from the models on first use, and compiled once."""
+"""The tables, and the pieces that statements are built from."""
 
-import functools
-import re
 from collections.abc import Callable, Iterable
 from datetime import datetime
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 from sqlalchemy import (
     JSON,
@@ -25,7 +23,6 @@ from sqlalchemy import (
     true,
 )
 from sqlalchemy.dialects.postgresql import ARRAY, Insert, insert
-from sqlalchemy.dialects.postgresql.psycopg import PGCompiler_psycopg, PGDialect_psycopg
 
 from chamvi_store_db import models
 from chamvi_store_db.rows.runs import Row
@@ -52,80 +49,6 @@ CHATS: Final = _table(models.ConversationModel)
 ITEMS: Final = _table(models.ConversationItemModel)
 NOTES: Final = _table(models.ConversationNoteModel)
 RECEIPTS: Final = _table(models.ConversationOperationModel)
-
-_SCHEMA: Final = "chamvi_schema_placeholder"
-_PLACEHOLDER: Final = re.compile(rf"%\((\w+)\)s|{_SCHEMA}\.")
-
-
-class _Compiler(PGCompiler_psycopg):
-    """Parameters are named and cast. Constants are inlined, so that partial indexes serve cached plans."""
-
-    def visit_bindparam(self, bindparam: BindParameter[Any], **kw: Any) -> str:  # type: ignore[override]
-        if bindparam.required:
-            return f"%({bindparam.key})s::{bindparam.type.compile(self.dialect)}"
-        return super().visit_bindparam(bindparam, **kw | {"literal_binds": True})  # type: ignore[no-any-return,no-untyped-call]
-
-
-class _Dialect(PGDialect_psycopg):
-    statement_compiler = _Compiler
-
-
-_DIALECT: Final = _Dialect(paramstyle="pyformat")  # type: ignore[no-untyped-call]
-
-
-class Compiled(NamedTuple):
-    named: str
-    """With `%(name)s` parameters, for SQLAlchemy."""
-    numbered: bytes
-    """With `$1` parameters, for the driver."""
-    parameters: tuple[str, ...]
-    columns: tuple[str, ...]
-    schema: str | None
-
-
-class Statement:
-    """A statement that is not built until it first runs. One that only reads can be retried."""
-
-    def __init__(self, build: Callable[[], Any], *, reads: bool = False) -> None:
-        self._build = build
-        self.reads = reads
-
-    @functools.cached_property
-    def template(self) -> tuple[str, tuple[str, ...]]:
-        query = self._build()
-        text = query.compile(
-            dialect=_DIALECT, schema_translate_map={None: _SCHEMA}, render_schema_translate=True
-        ).string
-        return text, tuple(query.exported_columns.keys())
-
-
-def read(build: Callable[[], Any]) -> Statement:
-    return Statement(build, reads=True)
-
-
-def write(build: Callable[[], Any]) -> Statement:
-    return Statement(build)
-
-
-def variants(*, reads: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Statement]]:
-    """Makes a builder give one statement for each shape. Its arguments must never hold users' text."""
-
-    def decorate(build: Callable[..., Any]) -> Callable[..., Statement]:
-        return functools.lru_cache(512)(lambda *shape: Statement(lambda: build(*shape), reads=reads))
-
-    return decorate
-
-
-@functools.lru_cache(8192)
-def compiled(statement: Statement, schema: str | None) -> Compiled:
-    text, columns = statement.template
-    prefix = "" if schema is None else '"' + schema.replace('"', '""') + '".'
-    numbers: dict[str, int] = {}
-    numbered = _PLACEHOLDER.sub(
-        lambda match: f"${numbers.setdefault(match[1], len(numbers) + 1)}" if match[1] else prefix, text
-    )
-    named = text.replace(f"{_SCHEMA}.", prefix.replace("%", "%%"))
-    return Compiled(named, numbered.encode(), tuple(numbers), columns, schema)
 
 
 def _bare(kind: Any) -> Any:

@@ -6,6 +6,7 @@ from sqlalchemy import BigInteger, FromClause, Select, bindparam, delete, func, 
 
 from chamvi_store_db import limits
 from chamvi_store_db.database.base import DatabaseRole
+from chamvi_store_db.database.execution.statements import read, variants, write
 from chamvi_store_db.database.sql import (
     DOCUMENTS,
     LIMIT,
@@ -17,13 +18,10 @@ from chamvi_store_db.database.sql import (
     each,
     matches,
     param,
-    read,
     readable,
     readables,
     unindexed,
     upsert,
-    variants,
-    write,
 )
 from chamvi_store_db.repositories.state import Pairs, State
 from chamvi_store_db.rows.document_index import Filter

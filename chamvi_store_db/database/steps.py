@@ -5,17 +5,8 @@ from typing import Any, Final
 from sqlalchemy import Column, FromClause, Select, func, insert, select, values
 
 from chamvi_store_db.database.base import DatabaseRole
-from chamvi_store_db.database.sql import (
-    RUNS,
-    STEPS,
-    Sql,
-    array_param,
-    matches,
-    param,
-    read,
-    readables,
-    write,
-)
+from chamvi_store_db.database.execution.statements import read, write
+from chamvi_store_db.database.sql import RUNS, STEPS, Sql, array_param, matches, param, readables
 from chamvi_store_db.repositories.steps import Steps
 from chamvi_store_db.rows.runs import Row
 

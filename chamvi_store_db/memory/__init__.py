@@ -3,18 +3,19 @@
 from dataclasses import dataclass
 
 from chamvi_store_db.clock import Clock, check_clock, system_clock
+from chamvi_store_db.memory.agent_revisions import MemoryAgentRevisionRepository
+from chamvi_store_db.memory.artifacts import MemoryArtifactRepository
 from chamvi_store_db.memory.base import Data
+from chamvi_store_db.memory.checkpoints import MemoryCheckpointRepository
 from chamvi_store_db.memory.conversations import MemoryConversationRepository
-from chamvi_store_db.memory.locks import MemoryIdempotencyRepository, MemoryLockRepository
+from chamvi_store_db.memory.effects import MemoryEffectRepository
+from chamvi_store_db.memory.idempotency import MemoryIdempotencyRepository
+from chamvi_store_db.memory.locks import MemoryLockRepository
 from chamvi_store_db.memory.queue import MemoryQueue
 from chamvi_store_db.memory.retention import MemoryRetention
-from chamvi_store_db.memory.runs import MemoryCheckpointRepository, MemoryRunRepository, MemoryStepRepository
-from chamvi_store_db.memory.state import (
-    MemoryAgentRevisionRepository,
-    MemoryArtifactRepository,
-    MemoryEffectRepository,
-    MemoryStateRepository,
-)
+from chamvi_store_db.memory.runs import MemoryRunRepository
+from chamvi_store_db.memory.state import MemoryStateRepository
+from chamvi_store_db.memory.steps import MemoryStepRepository
 from chamvi_store_db.repositories.store import BuiltInStore
 
 

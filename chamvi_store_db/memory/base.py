@@ -11,7 +11,7 @@ from chamvi_store_db.clock import Clock
 from chamvi_store_db.memory.run_index import RunTable
 from chamvi_store_db.repositories.base import Role
 from chamvi_store_db.rows.runs import Row
-from chamvi_store_db.transcripts.deltas import Hints
+from chamvi_store_db.transcripts.hints import Hints
 
 T = TypeVar("T")
 P = ParamSpec("P")

@@ -1,37 +1,11 @@
-"""`idempotency` and `locks` in memory."""
+"""`locks` in memory."""
 
 from datetime import datetime
-from typing import Any
 
 from chamvi_store_db.memory.base import MemoryRole, locked
-from chamvi_store_db.records.runs import IdempotencyClaim
-from chamvi_store_db.repositories.locks import Idempotency, Locks
+from chamvi_store_db.memory.expiry import live, purge
+from chamvi_store_db.repositories.locks import Locks
 from chamvi_store_db.rows.runs import Row
-
-
-def live(table: dict[Any, Row], key: object, now: datetime) -> Row | None:
-    row = table.get(key)
-    return row if row and now < row["expires_at"] else None
-
-
-def _purge(table: dict[Any, Row], now: datetime, dry_run: bool) -> int:
-    expired = [key for key in table if not live(table, key, now)]
-    for key in () if dry_run else expired:
-        del table[key]
-    return len(expired)
-
-
-class MemoryIdempotencyRepository(MemoryRole, Idempotency):
-    @locked
-    def _claim(self, row: Row, now: datetime) -> IdempotencyClaim:
-        if first := live(self._data.keys, row["digest"], now):
-            return IdempotencyClaim(False, first["run_id"])
-        self._data.keys[row["digest"]] = row
-        return IdempotencyClaim(True, row["run_id"])
-
-    @locked
-    def _purge(self, now: datetime, dry_run: bool) -> int:
-        return _purge(self._data.keys, now, dry_run)
 
 
 class MemoryLockRepository(MemoryRole, Locks):
@@ -55,4 +29,4 @@ class MemoryLockRepository(MemoryRole, Locks):
 
     @locked
     def _purge(self, now: datetime, dry_run: bool) -> int:
-        return _purge(self._data.locks, now, dry_run)
+        return purge(self._data.locks, now, dry_run)

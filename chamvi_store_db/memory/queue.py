@@ -5,9 +5,10 @@ from itertools import islice
 
 from chamvi_store_db import limits
 from chamvi_store_db.memory.base import locked
-from chamvi_store_db.memory.locks import live
-from chamvi_store_db.memory.runs import MemoryCheckpointAccess, MemoryRunAccess
-from chamvi_store_db.records.runs import IdempotencyClaim
+from chamvi_store_db.memory.checkpoints import MemoryCheckpointAccess
+from chamvi_store_db.memory.expiry import live
+from chamvi_store_db.memory.runs import MemoryRunAccess
+from chamvi_store_db.records.data import IdempotencyClaim
 from chamvi_store_db.repositories.queue import ADVANCED, STARTED, Queue, Turn
 from chamvi_store_db.rows.guards import passes
 from chamvi_store_db.rows.runs import Row

@@ -1,28 +1,9 @@
-"""The repositories in memory that only keep rows by key: effects, state, artifacts and agent revisions."""
-
-from operator import itemgetter
+"""`state` in memory."""
 
 from chamvi_store_db.memory.base import MemoryRole, locked
-from chamvi_store_db.repositories.agent_revisions import AgentRevisions
-from chamvi_store_db.repositories.artifacts import REPLACED, Artifacts
-from chamvi_store_db.repositories.effects import Effects
 from chamvi_store_db.repositories.state import Pairs, State
 from chamvi_store_db.rows.document_index import Filter
 from chamvi_store_db.rows.runs import Row
-
-
-class MemoryEffectRepository(MemoryRole, Effects):
-    @locked
-    def _save(self, row: Row) -> None:
-        self._data.effects[row["key"]] = row
-
-    @locked
-    def _insert(self, row: Row) -> bool:
-        return self._data.effects.setdefault(row["key"], row) is row
-
-    @locked
-    def _get(self, key: str | None) -> str | None:
-        return self._data.effects.get(key, {}).get("result")
 
 
 def _matches(row: Row, wanted: Filter) -> bool:
@@ -72,50 +53,3 @@ class MemoryStateRepository(MemoryRole, State):
         rows = self._data.documents.get((agent, collection), {})
         ids = sorted(id for id, row in rows.items() if wanted is None or _matches(row, wanted))
         return [(id, rows[id]["doc"]) for id in ids[:limit]]
-
-
-class MemoryArtifactRepository(MemoryRole, Artifacts):
-    @locked
-    def _insert(self, row: Row) -> bool:
-        if new := self._data.artifacts.setdefault(row["id"], row) is row:
-            self._data.artifact_ids.setdefault(row["run_id"], []).append(row["id"])
-        return new
-
-    @locked
-    def _save(self, row: Row) -> Row | None:
-        self._insert(row)
-        stored = self._data.artifacts[row["id"]]
-        if stored["run_id"] != row["run_id"]:
-            return None
-        stored = self._data.artifacts[row["id"]] = stored | {name: row[name] for name in REPLACED}
-        return stored
-
-    @locked
-    def _get(self, id: str | None) -> Row | None:
-        return self._data.artifacts.get(id)
-
-    @locked
-    def _list(self, run_id: str | None) -> list[Row]:
-        rows = (self._data.artifacts[id] for id in self._data.artifact_ids.get(run_id, ()))
-        return sorted(rows, key=itemgetter("created_at", "id"))
-
-    def _read(self, id: str | None) -> bytes | None:
-        return (self._get(id) or {}).get("data")
-
-
-class MemoryAgentRevisionRepository(MemoryRole, AgentRevisions):
-    @locked
-    def _save(self, row: Row) -> None:
-        self._data.revisions[row["agent"]] = row
-
-    @locked
-    def _get(self, agent: str | None) -> Row | None:
-        return self._data.revisions.get(agent)
-
-    @locked
-    def _delete(self, agent: str | None) -> None:
-        self._data.revisions.pop(agent, None)
-
-    @locked
-    def _list(self) -> list[Row]:
-        return sorted(self._data.revisions.values(), key=itemgetter("agent"))

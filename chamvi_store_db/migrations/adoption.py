@@ -14,7 +14,7 @@ from chamvi_store_db import limits
 from chamvi_store_db.errors import SchemaError
 from chamvi_store_db.migrations import VERSION_TABLE, catalog, runner, typescript
 from chamvi_store_db.migrations.typescript import TABLES
-from chamvi_store_db.rows import document_index as documents
+from chamvi_store_db.rows import document_index
 
 # The columns that are not plain copies, as SQL over the old row `o`.
 _DERIVED = {
@@ -185,7 +185,7 @@ def _copy_documents(connection: Connection) -> int:
         for batch in result.mappings().partitions(_DOCUMENTS_A_BATCH):
             rows = [dict(row) for row in batch]
             for row in rows:
-                row["fields"], row["field_names"] = documents.index(
+                row["fields"], row["field_names"] = document_index.index(
                     row["agent"], row["collection"], row["doc"]
                 )
             connection.execute(write, rows)

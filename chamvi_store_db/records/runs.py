@@ -1,24 +1,11 @@
-"""The records that go into the store and come out of it. Fields typed `Any` hold a JSON value."""
+"""The records of a run and its parts. Fields typed `Any` hold a JSON value."""
 
 from dataclasses import dataclass
 from datetime import datetime
-from enum import Enum, StrEnum
-from typing import Any, Final, Generic, Literal, TypedDict, TypeVar
+from enum import StrEnum
+from typing import Any, Final, Literal, TypedDict
 
 from chamvi_store_db.records.conversations import CheckpointConversation, ConversationBinding
-
-T = TypeVar("T")
-
-
-class Missing(Enum):
-    MISSING = "MISSING"
-
-    def __repr__(self) -> str:
-        return "MISSING"
-
-
-MISSING: Final = Missing.MISSING
-"""In a document filter: the field must be absent."""
 
 
 class RunStatus(StrEnum):
@@ -227,50 +214,6 @@ class CheckpointAppend:
     created_at: datetime
     finish_reason: str | None = None
     conversation: CheckpointConversation | None = None
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class AgentRevision:
-    agent: str
-    hash: str
-    changed_at: datetime
-
-
-@dataclass(frozen=True)
-class Page(Generic[T]):
-    """Some rows, and the number of all matches."""
-
-    data: list[T]
-    total: int
-
-
-@dataclass(frozen=True, slots=True)
-class IdempotencyClaim:
-    created: bool
-    run_id: str
-
-
-@dataclass(frozen=True, slots=True)
-class Effect:
-    result: Any
-
-
-@dataclass(frozen=True, slots=True)
-class StateEntry:
-    key: str
-    value: Any
-
-
-@dataclass(frozen=True, slots=True)
-class Document:
-    id: str
-    doc: Any
-
-
-@dataclass(frozen=True, slots=True)
-class PurgeResult:
-    idempotency_keys: int
-    locks: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,27 +4,27 @@ from abc import abstractmethod
 
 from chamvi_store_db import limits
 from chamvi_store_db.protocols import AgentRevisionRepository
-from chamvi_store_db.records.runs import AgentRevision
+from chamvi_store_db.records.data import AgentRevision
 from chamvi_store_db.repositories.base import Role
-from chamvi_store_db.rows import runs as rows
+from chamvi_store_db.rows.agent_revisions import revision_row, to_revision
 from chamvi_store_db.rows.runs import Row
 
 
 class AgentRevisions(Role, AgentRevisionRepository):
     def save(self, revision: AgentRevision) -> None:
         """Replaces the agent's revision."""
-        self._save(rows.revision_row(revision))
+        self._save(revision_row(revision))
 
     def find_one(self, agent: str) -> AgentRevision | None:
         row = self._get(limits.lookup(agent, "agent", limits.AGENT))
-        return None if row is None else rows.to_revision(row)
+        return None if row is None else to_revision(row)
 
     def delete(self, agent: str) -> None:
         self._delete(limits.lookup(agent, "agent", limits.AGENT))
 
     def find(self) -> list[AgentRevision]:
         """Every revision, by agent."""
-        return [rows.to_revision(row) for row in self._list()]
+        return [to_revision(row) for row in self._list()]
 
     @abstractmethod
     def _save(self, row: Row) -> None: ...

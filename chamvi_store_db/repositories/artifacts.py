@@ -8,7 +8,7 @@ from chamvi_store_db.errors import InvalidRunStateError, quoted
 from chamvi_store_db.protocols import ArtifactRepository, Bytes
 from chamvi_store_db.records.runs import Artifact
 from chamvi_store_db.repositories.base import Role
-from chamvi_store_db.rows import runs as rows
+from chamvi_store_db.rows.artifacts import artifact_row, to_artifact
 from chamvi_store_db.rows.runs import Row
 
 REPLACED: Final = ("media_type", "filename", "size", "data")
@@ -18,12 +18,12 @@ REPLACED: Final = ("media_type", "filename", "size", "data")
 class Artifacts(Role, ArtifactRepository):
     def insert(self, artifact: Artifact, data: Bytes) -> bool:
         """`False`, keeping what is stored, if the id exists. The run need not exist yet."""
-        return self._insert(rows.artifact_row(artifact, data))
+        return self._insert(artifact_row(artifact, data))
 
     def save(self, artifact: Artifact, data: Bytes) -> Artifact:
         """Inserts, or replaces the content of the same run's artifact. Returns what is stored."""
-        if row := self._save(rows.artifact_row(artifact, data)):
-            return rows.to_artifact(row)
+        if row := self._save(artifact_row(artifact, data)):
+            return to_artifact(row)
         raise InvalidRunStateError(
             f"artifact {quoted(artifact.id)} belongs to another run, expected run {quoted(artifact.run_id)}",
             run_id=artifact.run_id,
@@ -31,11 +31,11 @@ class Artifacts(Role, ArtifactRepository):
 
     def find_one(self, id: str) -> Artifact | None:
         row = self._get(limits.lookup(id, "id", limits.ID))
-        return None if row is None else rows.to_artifact(row)
+        return None if row is None else to_artifact(row)
 
     def find(self, run_id: str) -> list[Artifact]:
         """The run's artifacts by `created_at`, then id."""
-        return [rows.to_artifact(row) for row in self._list(limits.lookup(run_id, "run_id", limits.ID))]
+        return [to_artifact(row) for row in self._list(limits.lookup(run_id, "run_id", limits.ID))]
 
     def read(self, id: str) -> bytes | None:
         """The bytes, which no other call loads."""

@@ -7,7 +7,7 @@ from typing import Self, TypeVar
 
 from chamvi_store_db import limits
 from chamvi_store_db.clock import Clock
-from chamvi_store_db.transcripts.deltas import Hints
+from chamvi_store_db.transcripts.hints import Hints
 
 T = TypeVar("T")
 

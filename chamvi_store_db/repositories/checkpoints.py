@@ -9,11 +9,10 @@ from chamvi_store_db.errors import ChamviError, InvalidRunStateError, RunNotFoun
 from chamvi_store_db.protocols import CheckpointRepository
 from chamvi_store_db.records.runs import Checkpoint, CheckpointAppend
 from chamvi_store_db.repositories.base import Role
-from chamvi_store_db.rows import runs as rows
+from chamvi_store_db.rows.checkpoints import checkpoint_row, to_checkpoint
 from chamvi_store_db.rows.conversation_checks import unknown_scope
 from chamvi_store_db.rows.runs import Row
-from chamvi_store_db.transcripts import deltas as transcripts
-from chamvi_store_db.transcripts.deltas import Delta, Head, Hint
+from chamvi_store_db.transcripts.deltas import Delta, Encoded, Head, Hint, append, extend
 
 # Writing more bytes than this, for a run that this store has not seen, costs more than a look at the head.
 _WORTH_A_LOOK: Final = 32_768
@@ -58,9 +57,9 @@ class CheckpointAccess(Role):
 
         tail = values.encode_bytes(messages, "messages")
         if (hint := self._hints.get(run_id)) and fits(hint.head):
-            yield transcripts.append(hint, step_index, len(messages), tail)
+            yield append(hint, step_index, len(messages), tail)
         if (head := self._head(run_id)) and fits(head):
-            yield transcripts.append(Hint(head), step_index, len(messages), tail)
+            yield append(Hint(head), step_index, len(messages), tail)
 
     def _refusal(self, row: Row, checkpoint: Checkpoint | CheckpointAppend) -> ChamviError | None:
         """Why `_save` stored nothing, if the checkpoint is the cause."""
@@ -79,9 +78,9 @@ class CheckpointAccess(Role):
 
     def _deltas(self, run_id: str, step_index: int, messages: list[Any]) -> Iterator[Delta]:
         hint, append = self._hints.get(run_id), None
-        if hint and (append := transcripts.extend(hint, step_index, messages)):
+        if hint and (append := extend(hint, step_index, messages)):
             yield append
-        whole = transcripts.Encoded(step_index, messages)
+        whole = Encoded(step_index, messages)
         if hint and not append and (append := whole.after(hint.head)):
             yield append
         # A refused append means that another process has saved since, or that a transaction rolled back.
@@ -95,7 +94,7 @@ class CheckpointAccess(Role):
 class Checkpoints(CheckpointAccess, CheckpointRepository):
     def save(self, checkpoint: Checkpoint | CheckpointAppend) -> None:
         """Replaces the run's checkpoint, unless that has a higher `step_index`. Writes only new messages."""
-        row = rows.checkpoint_row(checkpoint)
+        row = checkpoint_row(checkpoint)
         if not self._save(row, checkpoint, lambda delta: self._write(row, delta)):
             raise self._refusal(row, checkpoint) or RunNotFoundError(row["run_id"])
 
@@ -105,7 +104,7 @@ class Checkpoints(CheckpointAccess, CheckpointRepository):
             return None
         head, known = Head.of(row), self._hints.get(run_id)
         self._hints.put(run_id, known if known and known.head == head else Hint(head))
-        return rows.to_checkpoint(row, row["chunks"])
+        return to_checkpoint(row, row["chunks"])
 
     @abstractmethod
     def _write(self, row: Row, delta: Delta) -> Row | None: ...

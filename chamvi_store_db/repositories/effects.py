@@ -5,7 +5,7 @@ from typing import Any
 
 from chamvi_store_db import limits, values
 from chamvi_store_db.protocols import EffectRepository
-from chamvi_store_db.records.runs import Effect
+from chamvi_store_db.records.data import Effect
 from chamvi_store_db.repositories.base import Role
 from chamvi_store_db.rows.runs import Row
 

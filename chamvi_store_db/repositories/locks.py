@@ -1,33 +1,12 @@
-"""`store.idempotency` and `store.locks`. A key or lock is live while `now < expires_at`."""
+"""`store.locks`."""
 
 from abc import abstractmethod
 from datetime import datetime, timedelta
 
 from chamvi_store_db import limits
-from chamvi_store_db.protocols import IdempotencyRepository, LockRepository
-from chamvi_store_db.records.runs import IdempotencyClaim
-from chamvi_store_db.repositories.base import Role
-from chamvi_store_db.rows import runs as rows
+from chamvi_store_db.protocols import LockRepository
+from chamvi_store_db.repositories.expiry import Expiring
 from chamvi_store_db.rows.runs import Row
-
-
-class Expiring(Role):
-    def purge_expired(self, now: datetime | None = None, *, dry_run: bool = False) -> int:
-        """Deletes what has expired by `now`, or by the clock, in short batches. Returns how many."""
-        return self._purge(self._now() if now is None else limits.moment(now, "now"), dry_run)
-
-    @abstractmethod
-    def _purge(self, now: datetime, dry_run: bool) -> int: ...
-
-
-class Idempotency(Expiring, IdempotencyRepository):
-    def claim(self, scope: str, key: str, run_id: str, ttl: timedelta) -> IdempotencyClaim:
-        """The first caller creates the key. Until it expires, the others get that caller's run id."""
-        now = self._now()
-        return self._claim(rows.key_row(scope, key, run_id, now, ttl), now)
-
-    @abstractmethod
-    def _claim(self, row: Row, now: datetime) -> IdempotencyClaim: ...
 
 
 def _lock(key: object, owner: object, now: datetime, ttl: object) -> Row:

@@ -9,13 +9,13 @@ from urllib.parse import quote
 
 from chamvi_store_db import limits
 from chamvi_store_db.errors import invalid
+from chamvi_store_db.records.data import IdempotencyClaim
 from chamvi_store_db.records.runs import (
     TERMINAL,
     UNFINISHED,
     Checkpoint,
     CheckpointAppend,
     Claim,
-    IdempotencyClaim,
     Progress,
     Run,
     RunError,
@@ -25,10 +25,13 @@ from chamvi_store_db.records.runs import (
 )
 from chamvi_store_db.repositories.checkpoints import CheckpointAccess
 from chamvi_store_db.repositories.runs import RunAccess
-from chamvi_store_db.rows import runs as rows
+from chamvi_store_db.rows.checkpoints import checkpoint_row
 from chamvi_store_db.rows.conversation_checks import unknown_scope
 from chamvi_store_db.rows.guards import Branch, Change, Test, passes, refusal
-from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.rows.idempotency import key_row
+from chamvi_store_db.rows.runs import Row, run_columns, run_row, to_run
+from chamvi_store_db.rows.steps import step_row
+from chamvi_store_db.rows.times import utc
 from chamvi_store_db.transcripts.deltas import Delta
 
 STARTED: Final = {"status": "running", "available_at": None, "in_backlog": False}
@@ -95,7 +98,7 @@ class Queue(RunAccess, CheckpointAccess):
         `key` and an unset concurrency key default to the trigger's. `scope` defaults to the agent, the
         channel and the invoker, so that two senders' keys never meet.
         """
-        row, now = rows.run_row(run), self._now()
+        row, now = run_row(run), self._now()
         if row["status"] != "queued" or run.claim is not None:
             raise invalid("run", "must be queued and unclaimed to be enqueued")
         if run.concurrency_key is None:
@@ -110,7 +113,7 @@ class Queue(RunAccess, CheckpointAccess):
             claim = None if inserted is None else IdempotencyClaim(inserted, row["id"])
         else:
             scope = _default_scope(run) if scope is None else scope
-            claim = self._enqueue(row, rows.key_row(scope, key, run.id, now, ttl), now)
+            claim = self._enqueue(row, key_row(scope, key, run.id, now, ttl), now)
         if claim is None:
             raise unknown_scope()
         return claim
@@ -131,7 +134,7 @@ class Queue(RunAccess, CheckpointAccess):
             agents = limits.lookups([agent] if isinstance(agent, str) else agent, "agent", limits.AGENT)
         if not limits.integer(limit, "limit", limits.INT64) or agents == []:
             return []
-        return [rows.to_run(row) for row in self._claim_next(owner, now, expires_at, agents, int(limit))]
+        return [to_run(row) for row in self._claim_next(owner, now, expires_at, agents, int(limit))]
 
     def record_progress(
         self,
@@ -144,13 +147,13 @@ class Queue(RunAccess, CheckpointAccess):
     ) -> Progress:
         """Stores one turn, all or nothing, behind the fence. With `renew` alone it is a heartbeat."""
         (id, guard), now = _fence(run), self._now()
-        columns = {} if usage is None else rows.run_columns({"usage": usage})
+        columns = {} if usage is None else run_columns({"usage": usage})
         columns["updated_at"] = now
         if renew is not None:
             columns["claim_expires_at"] = limits.deadline(now, renew, "renew")
         step_rows, size = [], 0
         for index, step in enumerate(limits.several(steps, "steps")):
-            row = rows.step_row(step, f"steps[{index}].")
+            row = step_row(step, f"steps[{index}].")
             if row["run_id"] != id:
                 raise invalid("steps", "must all belong to the run")
             size = limits.call_size((row["input"], row["output"], row["error"]), "steps", size)
@@ -159,7 +162,7 @@ class Queue(RunAccess, CheckpointAccess):
         if checkpoint is None:
             result = self._record(Turn(id, Change(guard, columns), step_rows, None), None)
         else:
-            row = rows.checkpoint_row(checkpoint)
+            row = checkpoint_row(checkpoint)
             if row["run_id"] != id:
                 raise invalid("checkpoint", "must belong to the run")
             turn = Turn(id, Change(guard, columns), step_rows, row)
@@ -169,7 +172,7 @@ class Queue(RunAccess, CheckpointAccess):
             if checkpoint and stored and passes(stored, guard) and (error := self._refusal(row, checkpoint)):
                 raise error
             raise refusal(id, guard, stored)
-        return Progress(bool(result["cancel_requested"]), rows.utc(result["claim_expires_at"]))
+        return Progress(bool(result["cancel_requested"]), utc(result["claim_expires_at"]))
 
     def release(self, run: Run, *, delay: timedelta | None = None) -> Run:
         """Hands the run back, for a drain or, with `delay`, a backoff. A requested cancel ends it."""
@@ -187,7 +190,7 @@ class Queue(RunAccess, CheckpointAccess):
         Pause before notifying anyone, and use a new approval id each time.
         """
         limits.instance(waiting, WaitPoint, "waiting")
-        columns = rows.run_columns(
+        columns = run_columns(
             {"status": "waiting", "waiting": waiting, "available_at": waiting.expires_at, "answer": None}
         )
         return self._hand_back(run, {**columns, "attempts": 0}, self._now())
@@ -196,7 +199,7 @@ class Queue(RunAccess, CheckpointAccess):
         """Ends the run as completed, failed or cancelled, whether or not a cancel was requested."""
         now = self._now()
         ending = _ending(limits.choice(status, "status", TERMINAL), now)
-        return self._fenced(run, {**ending, **rows.run_columns({"output": output, "error": error})}, now)
+        return self._fenced(run, {**ending, **run_columns({"output": output, "error": error})}, now)
 
     def resume(self, run_id: str, approval_id: str, answer: Any) -> Run:
         """Answers exactly the approval that the run is waiting on, unless that has timed out."""
@@ -208,11 +211,11 @@ class Queue(RunAccess, CheckpointAccess):
             ("approval_id", "is", limits.lookup(approval_id, "approval_id", limits.NAME)),
             ("available_at", "unset or after", now),
         )
-        columns = rows.run_columns(
+        columns = run_columns(
             {"status": "interrupted", "answer": answer, "available_at": None, "updated_at": now}
         )
         if row := self._change(limits.lookup(run_id, "run_id", limits.ID), Change(guard, columns)):
-            return rows.to_run(row)
+            return to_run(row)
         raise refusal(run_id, guard, self._get_or_fail(run_id))
 
     def cancel(self, run_id: str) -> Run:
@@ -225,7 +228,7 @@ class Queue(RunAccess, CheckpointAccess):
             row = self._get_or_fail(run_id)
             if row["status"] in TERMINAL:  # otherwise it was inserted or revived between the two looks
                 break
-        return rows.to_run(row)
+        return to_run(row)
 
     def _hand_back(self, run: Run, columns: Row, now: datetime) -> Run:
         # The backend takes the branch under the row's lock, so a cancel at the same moment is not lost.
@@ -236,7 +239,7 @@ class Queue(RunAccess, CheckpointAccess):
         id, guard = _fence(run)
         self._hints.let_go(id)
         if row := self._change(id, Change(guard, {**columns, "updated_at": now}, branch)):
-            return rows.to_run(row)
+            return to_run(row)
         raise refusal(id, guard, self._get(id))
 
     @abstractmethod

@@ -7,12 +7,12 @@ from typing import NamedTuple, Unpack
 from chamvi_store_db import limits
 from chamvi_store_db.errors import RunNotFoundError
 from chamvi_store_db.protocols import RunRepository, Statuses
-from chamvi_store_db.records.runs import ACTIVE, Order, Page, Run, RunChanges
+from chamvi_store_db.records.data import Page
+from chamvi_store_db.records.runs import ACTIVE, Order, Run, RunChanges
 from chamvi_store_db.repositories.base import Role
-from chamvi_store_db.rows import runs as rows
 from chamvi_store_db.rows.conversation_checks import unknown_scope
 from chamvi_store_db.rows.guards import Change, Test, passes, refusal
-from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.rows.runs import STATUSES, Row, run_columns, run_row, to_run
 
 
 class RunQuery(NamedTuple):
@@ -54,8 +54,8 @@ def run_id(id: object) -> str | None:
 
 def _statuses(given: object, field: str) -> tuple[str, ...]:
     names = [given] if isinstance(given, str) else limits.several(given, field)
-    chosen = {limits.choice(name, field, rows.STATUSES) for name in names}
-    return tuple(status for status in rows.STATUSES if status in chosen)
+    chosen = {limits.choice(name, field, STATUSES) for name in names}
+    return tuple(status for status in STATUSES if status in chosen)
 
 
 def _query(agent: object, status: object, key: object, order: object, limit: int) -> RunQuery:
@@ -64,21 +64,21 @@ def _query(agent: object, status: object, key: object, order: object, limit: int
         equal["agent"] = limits.lookup(agent, "agent", limits.AGENT)
     if key is not None:
         equal["concurrency_key"] = limits.lookup(key, "concurrency_key", limits.NAME)
-    statuses = rows.STATUSES if status is None else _statuses(status, "status")
+    statuses = STATUSES if status is None else _statuses(status, "status")
     return RunQuery(equal, statuses, limits.choice(order, "order", ("asc", "desc")) == "desc", limit)
 
 
 class Runs(RunAccess, RunRepository):
     def insert(self, run: Run) -> bool:
         """Stores every field as given. `False`, keeping the stored run, if the id exists."""
-        inserted = self._insert(rows.run_row(run))
+        inserted = self._insert(run_row(run))
         if inserted is None:
             raise unknown_scope()
         return inserted
 
     def find_one(self, id: str) -> Run | None:
         row = self._get(run_id(id))
-        return None if row is None else rows.to_run(row)
+        return None if row is None else to_run(row)
 
     def update(
         self,
@@ -93,9 +93,7 @@ class Runs(RunAccess, RunRepository):
 
         An owner whose claim has run out still passes `expect_owner`, until someone else claims the run.
         """
-        columns = rows.run_columns(
-            changes if "updated_at" in changes else {**changes, "updated_at": self._now()}
-        )
+        columns = run_columns(changes if "updated_at" in changes else {**changes, "updated_at": self._now()})
         moved = "agent" in columns or "concurrency_key" in columns
         if moved or "status" in columns:
             columns["in_backlog"] = False
@@ -109,7 +107,7 @@ class Runs(RunAccess, RunRepository):
         if row := self._change(run_id(id), Change(guard, columns)):
             if row["status"] != "running":
                 self._hints.let_go(id)
-            return rows.to_run(row)
+            return to_run(row)
         row = self._get_or_fail(id)
         if columns.get("conversation_scope_id") and passes(row, guard):
             raise unknown_scope()
@@ -128,7 +126,7 @@ class Runs(RunAccess, RunRepository):
         """A page by `created_at`, then id. Counting `total` visits every match; `find_after` does not."""
         query = _query(agent, status, concurrency_key, order, limits.page_size(limit))
         found, total = self._page(query._replace(offset=limits.integer(offset, "offset", limits.INT64)))
-        return Page([rows.to_run(row) for row in found], total)
+        return Page([to_run(row) for row in found], total)
 
     def find_after(
         self,
@@ -146,7 +144,7 @@ class Runs(RunAccess, RunRepository):
             limits.instance(after, Run, "after")
             created_at = limits.moment(after.created_at, "after.created_at")
             query = query._replace(after=(created_at, limits.text(after.id, "after.id", limits.ID)))
-        return [rows.to_run(row) for row in self._list(query)]
+        return [to_run(row) for row in self._list(query)]
 
     def claim(self, id: str, owner: str, ttl: timedelta) -> bool:
         """Wins if the run has no live claim, not even by `owner`. The status plays no part."""

@@ -6,9 +6,9 @@ from typing import Any
 
 from chamvi_store_db import limits, values
 from chamvi_store_db.protocols import StateRepository
-from chamvi_store_db.records.runs import Document, StateEntry
+from chamvi_store_db.records.data import Document, StateEntry
 from chamvi_store_db.repositories.base import Role
-from chamvi_store_db.rows import document_index as documents
+from chamvi_store_db.rows import document_index
 from chamvi_store_db.rows.runs import Row
 
 Pairs = Iterable[tuple[Any, ...]]
@@ -64,7 +64,7 @@ class State(Role, StateRepository):
             "id": limits.text(id, "id", limits.NAME),
             "doc": values.encode(doc, "doc"),
         }
-        row["fields"], row["field_names"] = documents.index(row["agent"], row["collection"], row["doc"])
+        row["fields"], row["field_names"] = document_index.index(row["agent"], row["collection"], row["doc"])
         self._upsert_document(row)
 
     def delete_document(self, agent: str, collection: str, id: str) -> None:
@@ -79,7 +79,7 @@ class State(Role, StateRepository):
     ) -> list[Document]:
         """Documents by id. `where` compares top-level fields by equality; `MISSING` asks for absence."""
         owner, name = _agent(agent), limits.lookup(collection, "collection", limits.NAME)
-        wanted = documents.compile_filter(owner or "", name or "", where)
+        wanted = document_index.compile_filter(owner or "", name or "", where)
         found = self._list_documents(owner, name, wanted, limits.page_size(limit))
         return [Document(id, values.decode(text)) for id, text in found]
 
@@ -109,5 +109,5 @@ class State(Role, StateRepository):
 
     @abstractmethod
     def _list_documents(
-        self, agent: str | None, collection: str | None, wanted: documents.Filter | None, limit: int
+        self, agent: str | None, collection: str | None, wanted: document_index.Filter | None, limit: int
     ) -> Pairs: ...

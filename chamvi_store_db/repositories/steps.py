@@ -7,19 +7,19 @@ from chamvi_store_db.errors import RunNotFoundError
 from chamvi_store_db.protocols import StepRepository
 from chamvi_store_db.records.runs import Step
 from chamvi_store_db.repositories.base import Role
-from chamvi_store_db.rows import runs as rows
 from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.rows.steps import step_row, to_step
 
 
 class Steps(Role, StepRepository):
     def insert(self, step: Step) -> None:
         """Appends a step. Equal indexes and gaps are allowed."""
-        if not self._insert(rows.step_row(step)):
+        if not self._insert(step_row(step)):
             raise RunNotFoundError(step.run_id)
 
     def find(self, run_id: str) -> list[Step]:
         """The run's steps by index, then by insertion."""
-        return [rows.to_step(row) for row in self._list(limits.lookup(run_id, "run_id", limits.ID))]
+        return [to_step(row) for row in self._list(limits.lookup(run_id, "run_id", limits.ID))]
 
     @abstractmethod
     def _insert(self, row: Row) -> bool:

@@ -4,13 +4,14 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from chamvi_store_db.protocols import Store
-from chamvi_store_db.records.runs import PurgeResult
+from chamvi_store_db.records.data import PurgeResult
 from chamvi_store_db.repositories.agent_revisions import AgentRevisions
 from chamvi_store_db.repositories.artifacts import Artifacts
 from chamvi_store_db.repositories.checkpoints import Checkpoints
 from chamvi_store_db.repositories.conversations import Conversations
 from chamvi_store_db.repositories.effects import Effects
-from chamvi_store_db.repositories.locks import Idempotency, Locks
+from chamvi_store_db.repositories.idempotency import Idempotency
+from chamvi_store_db.repositories.locks import Locks
 from chamvi_store_db.repositories.queue import Queue
 from chamvi_store_db.repositories.retention import Retention
 from chamvi_store_db.repositories.runs import Runs

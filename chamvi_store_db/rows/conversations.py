@@ -13,7 +13,8 @@ from chamvi_store_db.records.conversations import (
     NoteSource,
 )
 from chamvi_store_db.rows.conversation_checks import IDENTITY_FIELDS
-from chamvi_store_db.rows.runs import Row, utc
+from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.rows.times import utc
 
 
 def to_scope(row: Row) -> ConversationScope:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from chamvi_store_db import limits, values
-from chamvi_store_db.records.runs import MISSING
+from chamvi_store_db.records.data import MISSING
 
 
 class Filter(NamedTuple):

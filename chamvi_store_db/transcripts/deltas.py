@@ -5,17 +5,11 @@ refuses it unless that is what is stored, so nothing that a process remembers ha
 """
 
 import hashlib
-import threading
-from collections import OrderedDict
-from typing import Any, Final, NamedTuple
+from typing import Any, NamedTuple
 
 from chamvi_store_db import limits, values
 from chamvi_store_db.errors import invalid
 from chamvi_store_db.transcripts.remembered import Remembered
-
-_REMEMBERED_RUNS: Final = 10_000
-_REMEMBERED_BYTES: Final = 64 * 2**20
-_OBJECT_BYTES: Final = 48
 
 
 class Head(NamedTuple):
@@ -45,37 +39,6 @@ class Delta(NamedTuple):
     base: Head | None
     messages: str
     hint: Hint
-
-
-class Hints:
-    """The hint of each recently saved or loaded run. The latest few also hold on to their messages."""
-
-    def __init__(self) -> None:
-        self._hints: OrderedDict[str, Hint] = OrderedDict()
-        self._weights: OrderedDict[str, int] = OrderedDict()
-        self._weight = 0
-        self._lock = threading.Lock()
-        self.get = self._hints.get
-
-    def put(self, run_id: str, hint: Hint) -> None:
-        with self._lock:
-            self._hints[run_id] = hint
-            self._hints.move_to_end(run_id)
-            self._weight -= self._weights.pop(run_id, 0)
-            if hint.messages:
-                self._weights[run_id] = hint.head.size + _OBJECT_BYTES * hint.messages.objects
-                self._weight += self._weights[run_id]
-            if len(self._hints) > _REMEMBERED_RUNS:
-                self._weight -= self._weights.pop(self._hints.popitem(last=False)[0], 0)
-            while self._weight > _REMEMBERED_BYTES:
-                oldest, weight = self._weights.popitem(last=False)
-                self._weight -= weight
-                self._hints[oldest] = Hint(self._hints[oldest].head)
-
-    def let_go(self, run_id: str) -> None:
-        """Frees the messages of a run that this process has stopped working on."""
-        if (hint := self.get(run_id)) and hint.messages:
-            self.put(run_id, Hint(hint.head))
 
 
 def extend(hint: Hint, step_index: int, messages: list[Any]) -> Delta | None:

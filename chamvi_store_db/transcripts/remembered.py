@@ -22,7 +22,7 @@ from typing import Any, Final, NamedTuple
 from uuid import UUID
 
 from chamvi_store_db import limits
-from chamvi_store_db.values import standard_forms as objects
+from chamvi_store_db.values import standard_forms
 
 Reader = Callable[[Any], Iterable[Any]]
 
@@ -46,7 +46,7 @@ class _State(NamedTuple):
 def _state_of(kind: Any) -> _State | None:
     if issubclass(kind, list | tuple | Mapping) or hasattr(kind, "__del__"):  # a copy would run it too
         return None
-    if objects.is_model_class(kind):
+    if standard_forms.is_model_class(kind):
         return _State(_MODEL_STATE, attrgetter(*_MODEL_STATE))
     if not dataclasses.is_dataclass(kind):
         return None

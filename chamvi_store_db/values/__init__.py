@@ -9,7 +9,7 @@ import msgspec
 
 from chamvi_store_db import limits
 from chamvi_store_db.errors import ValidationError
-from chamvi_store_db.values import standard_forms as objects
+from chamvi_store_db.values import standard_forms
 
 Text = str | bytes
 """Encoded JSON. The database gives UTF-8, which decodes in a third of the time that a `str` takes."""
@@ -216,7 +216,7 @@ class _Walk:
     def _with_text_keys(self, value: dict[Any, Any]) -> dict[str, Any]:
         result = {}
         for key, child in value.items():
-            name = key if type(key) in (str, int, bool) else objects.simplify(key)
+            name = key if type(key) in (str, int, bool) else standard_forms.simplify(key)
             if type(name) is int:
                 name = str(self.visit(name, 0)[0])
             elif type(name) is str:  # two surrogates in a row read back as one character
@@ -231,18 +231,18 @@ class _Walk:
         return result
 
     def _simplify(self, value: Any, depth: int) -> Any:
-        if objects.is_pydantic(value):
+        if standard_forms.is_pydantic(value):
             if self.lenient:
-                return objects.stored_fields(value)
+                return standard_forms.stored_fields(value)
             # Pydantic would turn NaN into null, and expand shared references without bound.
             _Walk(lenient=True).visit(value, depth)
             try:
-                return objects.dump_pydantic(value)
+                return standard_forms.dump_pydantic(value)
             except (ValueError, TypeError):
                 raise _RefusalError(
                     f"is a {type(value).__name__} that pydantic cannot dump as JSON"
                 ) from None
-        simple = objects.simplify(value)
+        simple = standard_forms.simplify(value)
         if simple is not NotImplemented:
             return simple
         if self.lenient and not isinstance(value, Iterator):  # dumping would use an iterator up

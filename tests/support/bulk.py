@@ -3,8 +3,7 @@
 from sqlalchemy import text
 
 from chamvi_store_db.database.runs.key_lines import LONG_LINE
-from chamvi_store_db.rows import document_index as documents
-from chamvi_store_db.rows import json_records as nested
+from chamvi_store_db.rows import document_index, json_records
 from chamvi_store_db.testing.contract.samples import START, make_trigger
 
 LONG_AGO = f"timestamptz '{START}' - interval '30 days' + n * interval '1 ms'"
@@ -34,7 +33,7 @@ def runs(engine, prefix, count, **columns):
         engine,
         f"INSERT INTO chamvi_runs ({', '.join(columns)})"
         f" SELECT {', '.join(columns.values())} FROM generate_series(1, {count}) n",
-        trigger=nested.encode_trigger(make_trigger(), "trigger"),
+        trigger=json_records.encode_trigger(make_trigger(), "trigger"),
         usage="{}",
     )
 
@@ -89,7 +88,7 @@ def history(engine, count):
         "kv (agent, key, value) SELECT agent, id, '1'",
     ):
         execute(engine, f"INSERT INTO chamvi_{statement} FROM chamvi_runs WHERE id LIKE 'done-%'")
-    fields, names = documents.index("support", "tickets", '{"open":false}')
+    fields, names = document_index.index("support", "tickets", '{"open":false}')
     execute(
         engine,
         "INSERT INTO chamvi_docs (agent, collection, id, doc, fields, field_names)"

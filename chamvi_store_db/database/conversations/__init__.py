@@ -14,6 +14,7 @@ from chamvi_store_db.database.conversations.statements import (
     THIS_CHAT,
     in_scope,
 )
+from chamvi_store_db.database.execution.statements import Statement, read, write
 from chamvi_store_db.database.sql import (
     CHATS,
     ITEMS,
@@ -23,16 +24,13 @@ from chamvi_store_db.database.sql import (
     OFFSET,
     RECEIPTS,
     Sql,
-    Statement,
     count,
     matches,
     param,
     params,
-    read,
     readables,
     split_total,
     with_total,
-    write,
 )
 from chamvi_store_db.repositories.conversations import RECEIPT_PAGE, Conversations, Scope
 from chamvi_store_db.rows.conversation_checks import IDENTITY_FIELDS

@@ -8,7 +8,7 @@ from chamvi_store_db.database.base import DatabaseRole
 from chamvi_store_db.database.conversations import statements
 from chamvi_store_db.database.execution.connection import Tuples
 from chamvi_store_db.database.execution.executor import Database
-from chamvi_store_db.database.sql import Statement
+from chamvi_store_db.database.execution.statements import Statement
 from chamvi_store_db.repositories.conversations.locked_chat import (
     RECEIPT_IDENTITY,
     Chat,
@@ -18,7 +18,8 @@ from chamvi_store_db.repositories.conversations.locked_chat import (
     Part,
     Survey,
 )
-from chamvi_store_db.rows.runs import Row, utc
+from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.rows.times import utc
 
 
 class DatabaseChat(Chat):

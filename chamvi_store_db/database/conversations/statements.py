@@ -20,6 +20,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects.postgresql import insert
 
+from chamvi_store_db.database.execution.statements import read, variants, write
 from chamvi_store_db.database.sql import (
     CHATS,
     ITEMS,
@@ -35,14 +36,11 @@ from chamvi_store_db.database.sql import (
     matches,
     param,
     params,
-    read,
     readable,
     readables,
     time_param,
     unindexed,
     upsert,
-    variants,
-    write,
 )
 from chamvi_store_db.database.steps import locked_run
 from chamvi_store_db.repositories.conversations.locked_chat import (

@@ -8,9 +8,9 @@ from psycopg.pq import TransactionStatus
 from sqlalchemy import Engine, literal, select
 from sqlalchemy.exc import DBAPIError
 
-from chamvi_store_db.database.execution import driver_errors as failures
+from chamvi_store_db.database.execution import driver_errors
 from chamvi_store_db.database.execution.connection import Link
-from chamvi_store_db.database.sql import compiled, read
+from chamvi_store_db.database.execution.statements import compiled, read
 
 _PING: Final = read(lambda: select(literal(1).label("one")))
 _SETTLED: Final = (TransactionStatus.IDLE, TransactionStatus.INTRANS, TransactionStatus.INERROR)
@@ -47,8 +47,8 @@ class Loan:
     def _borrow(self) -> Link:
         try:
             handle = self._engine.connect() if self._observed else self._engine.raw_connection()
-        except failures.DRIVER_ERRORS as error:
-            raise failures.translate(error, None) from getattr(error, "orig", error)
+        except driver_errors.DRIVER_ERRORS as error:
+            raise driver_errors.translate(error, None) from getattr(error, "orig", error)
         try:
             link = self._link = Link(handle)
         except BaseException:
@@ -70,22 +70,22 @@ class Loan:
         return link
 
     def _translated(self, error: BaseException) -> BaseException:
-        if isinstance(error, failures.DRIVER_ERRORS):
-            return failures.translate(error, None, lost=self._link.driver.closed)
+        if isinstance(error, driver_errors.DRIVER_ERRORS):
+            return driver_errors.translate(error, None, lost=self._link.driver.closed)
         return error
 
     def _give_back(self, error: BaseException | None) -> None:
         link, reusable = self._link, False
         try:
             if error is not None:
-                if link.driver.closed or failures.is_outdated(error):
+                if link.driver.closed or driver_errors.is_outdated(error):
                     # The pool's other connections most likely share this one's fate.
                     if link.pooled.is_valid:
                         self._engine.pool._invalidate(link.pooled, _checkin=False)
                     return
                 if link.driver.pgconn.transaction_status not in _SETTLED:  # interrupted in mid-statement
                     return
-                with suppress(*failures.DRIVER_ERRORS):  # the first error is the one to report
+                with suppress(*driver_errors.DRIVER_ERRORS):  # the first error is the one to report
                     link.handle.rollback()
                 if link.driver.closed:
                     return

@@ -15,8 +15,8 @@ from psycopg.types.array import register_all_arrays
 from sqlalchemy import Connection, Engine, PoolProxiedConnection
 from sqlalchemy.util import await_only
 
-from chamvi_store_db.database.execution import driver_errors as failures
-from chamvi_store_db.database.sql import Compiled
+from chamvi_store_db.database.execution import driver_errors
+from chamvi_store_db.database.execution.statements import Compiled
 from chamvi_store_db.errors import invalid
 
 Tuples = list[tuple[Any, ...]]
@@ -113,8 +113,8 @@ class Link:
                 with self.wire.default_adapters():
                     return _through_sqlalchemy(self.handle, sql, params)
             return self.wire.fetch(sql, params)
-        except failures.DRIVER_ERRORS as error:
-            failure = failures.translate(error, sql.schema, lost=self.driver.closed)
+        except driver_errors.DRIVER_ERRORS as error:
+            failure = driver_errors.translate(error, sql.schema, lost=self.driver.closed)
         raise failure
 
 

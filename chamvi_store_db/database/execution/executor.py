@@ -10,13 +10,13 @@ from sqlalchemy import Connection, Engine
 from sqlalchemy.exc import DBAPIError, InvalidRequestError
 
 from chamvi_store_db.clock import Clock
-from chamvi_store_db.database.execution import driver_errors as failures
+from chamvi_store_db.database.execution import driver_errors
 from chamvi_store_db.database.execution.checkout import Loan
 from chamvi_store_db.database.execution.connection import Link, Tuples, is_observed
 from chamvi_store_db.database.execution.joining import linker
-from chamvi_store_db.database.sql import Statement, compiled
+from chamvi_store_db.database.execution.statements import Statement, compiled
 from chamvi_store_db.rows.runs import Row
-from chamvi_store_db.transcripts.deltas import Hints
+from chamvi_store_db.transcripts.hints import Hints
 
 T = TypeVar("T")
 Params = Mapping[str, Any]
@@ -63,7 +63,7 @@ class Database(ABC):
             with self._recoverable():
                 return self.rows(statement, params)
         except DBAPIError as error:
-            if not failures.violates(error, constraint):
+            if not driver_errors.violates(error, constraint):
                 raise
         return None
 
@@ -126,9 +126,9 @@ class Pooled(Database):
                 with Loan(self.engine, autocommit=autocommit, observed=is_observed(self.engine)) as link:
                     return work(link)
             except DBAPIError as error:
-                if failures.is_conflict(error) and tries < _TRIES:
+                if driver_errors.is_conflict(error) and tries < _TRIES:
                     autocommit = False  # which inherits the server's isolation level, as our BEGIN does not
                 elif tries > 1 or not (
-                    failures.is_outdated(error) or (reads and error.connection_invalidated)
+                    driver_errors.is_outdated(error) or (reads and error.connection_invalidated)
                 ):
                     raise

@@ -13,13 +13,14 @@ from chamvi_store_db.database.checkpoints import (
     bind_checkpoint,
     save_checkpoint,
 )
-from chamvi_store_db.database.locks import claim_key
+from chamvi_store_db.database.execution.statements import variants
+from chamvi_store_db.database.idempotency import claim_key
 from chamvi_store_db.database.queue.claim import claim_next
 from chamvi_store_db.database.runs import DatabaseRunAccess, insert_run, insert_shape
 from chamvi_store_db.database.runs.updates import Shape, bind, conditions
-from chamvi_store_db.database.sql import CHECKPOINTS, RUNS, Sql, matches, param, params, readable, variants
+from chamvi_store_db.database.sql import CHECKPOINTS, RUNS, Sql, matches, param, params, readable
 from chamvi_store_db.database.steps import bind_steps, insert_steps
-from chamvi_store_db.records.runs import IdempotencyClaim
+from chamvi_store_db.records.data import IdempotencyClaim
 from chamvi_store_db.repositories.queue import ADVANCED, Queue, Turn
 from chamvi_store_db.rows.runs import Row
 from chamvi_store_db.transcripts.deltas import Delta

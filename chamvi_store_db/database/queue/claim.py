@@ -23,20 +23,10 @@ from sqlalchemy import (
 )
 
 from chamvi_store_db import limits
-from chamvi_store_db.database.runs import key_lines as lines
+from chamvi_store_db.database.execution.statements import Statement, variants
+from chamvi_store_db.database.runs import key_lines
 from chamvi_store_db.database.runs.updates import RUN_COLUMNS
-from chamvi_store_db.database.sql import (
-    LIMIT,
-    NOW,
-    RUNS,
-    Sql,
-    Statement,
-    among,
-    array_param,
-    param,
-    unindexed,
-    variants,
-)
+from chamvi_store_db.database.sql import LIMIT, NOW, RUNS, Sql, among, array_param, param, unindexed
 from chamvi_store_db.records.runs import UNFINISHED
 from chamvi_store_db.repositories.queue import STARTED
 
@@ -65,8 +55,8 @@ def _may_take_key(run: FromClause) -> Sql:
     agent, key = run.c.agent, run.c.concurrency_key
     return case(
         (or_(key.is_(None), run.c.holds_key), true()),
-        (run.c.status == "queued", run.c.id == lines.first_in_line(agent, key)),
-        else_=run.c.id == lines.next_active(agent, key, _is_due),
+        (run.c.status == "queued", run.c.id == key_lines.first_in_line(agent, key)),
+        else_=run.c.id == key_lines.next_active(agent, key, _is_due),
     )
 
 
@@ -104,7 +94,7 @@ def _from_backlog(agents: Sql | None) -> Select[Any]:
     keys = select(first_key.subquery()).cte("keys", recursive=True)
     following = first_key.where(tuple_(*pair) > tuple_(*keys.c)).lateral("following")
     keys = keys.union_all(select(following).join_from(keys, following, true()))
-    member, line = lines.line(keys.c.agent, keys.c.concurrency_key)
+    member, line = key_lines.line(keys.c.agent, keys.c.concurrency_key)
     facts = _takeable(member).label("takeable"), _due_at(member).label("due")
     head = line.add_columns(*facts).limit(1).lateral("head")
     heads = select(head.c.id, head.c.due).join_from(keys, head, true()).where(head.c.takeable)

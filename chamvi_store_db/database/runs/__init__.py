@@ -7,7 +7,8 @@ from sqlalchemy.dialects.postgresql import array, insert
 
 from chamvi_store_db import limits
 from chamvi_store_db.database.base import DatabaseRole, scope_gate
-from chamvi_store_db.database.runs import key_lines as lines
+from chamvi_store_db.database.execution.statements import read, variants
+from chamvi_store_db.database.runs import key_lines
 from chamvi_store_db.database.runs.updates import RUN_COLUMNS, conditional_update
 from chamvi_store_db.database.sql import (
     LIMIT,
@@ -18,10 +19,8 @@ from chamvi_store_db.database.sql import (
     matches,
     param,
     params,
-    read,
     readables,
     split_total,
-    variants,
     with_total,
 )
 from chamvi_store_db.repositories.runs import RunAccess, RunQuery, Runs
@@ -40,7 +39,7 @@ def insert_run(joins_line: bool, *where: Sql) -> Any:
     values = params(RUNS)
     values["holds_key"] = false()
     values["in_backlog"] = (
-        lines.is_backed_up(values["agent"], values["concurrency_key"]) if joins_line else false()
+        key_lines.is_backed_up(values["agent"], values["concurrency_key"]) if joins_line else false()
     )
     return insert(RUNS).from_select(list(values), select(*values.values()).where(*where)).returning(RUNS.c.id)
 

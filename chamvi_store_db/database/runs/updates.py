@@ -5,7 +5,8 @@ from typing import Any
 from sqlalchemy import and_, case, or_, update
 
 from chamvi_store_db.database.base import scope_gate
-from chamvi_store_db.database.sql import RUNS, Sql, Statement, matches, param, readables, unindexed, variants
+from chamvi_store_db.database.execution.statements import Statement, variants
+from chamvi_store_db.database.sql import RUNS, Sql, matches, param, readables, unindexed
 from chamvi_store_db.rows.guards import Change, Test
 from chamvi_store_db.rows.runs import Row
 

@@ -28,7 +28,7 @@ from chamvi_store_db.records.conversations import (
     TurnReady,
     TurnStale,
 )
-from chamvi_store_db.records.runs import Page
+from chamvi_store_db.records.data import Page
 from chamvi_store_db.repositories.conversations import turns
 from chamvi_store_db.repositories.conversations.locked_chat import Chat, ChatAccess, Lock
 from chamvi_store_db.rows import conversation_checks as checks

@@ -1,4 +1,4 @@
-"""`artifacts` and `agent_revisions`."""
+"""`artifacts`."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,7 +7,7 @@ import pytest
 
 from chamvi_store_db import InvalidRunStateError
 from chamvi_store_db.testing.contract.base import BY_CODE_POINT, SHUFFLED, Cases, each, ids
-from chamvi_store_db.testing.contract.samples import AGENT, at, make_artifact, make_revision
+from chamvi_store_db.testing.contract.samples import at, make_artifact
 
 BYTES = {
     "empty": b"",
@@ -64,17 +64,3 @@ class ArtifactCases(Cases):
         self.rejects(
             lambda data: getattr(self.artifacts, call)(make_artifact(), data), ["text", 4, [1], None]
         )
-
-    def test_a_revision_is_replaced_and_deleted_by_agent(self) -> None:
-        newer = make_revision(hash="new", changed_at=at(-1))
-        for revision in (make_revision(), make_revision("billing"), newer):
-            self.revisions.save(revision)
-        assert self.revisions.find_one(AGENT) == newer
-        self.revisions.delete(AGENT)
-        self.revisions.delete(AGENT)
-        assert self.revisions.find() == [make_revision("billing")]
-
-    def test_revisions_are_listed_by_code_point(self) -> None:
-        for agent in SHUFFLED:
-            self.revisions.save(make_revision(agent))
-        assert self.revisions.find() == [make_revision(agent) for agent in BY_CODE_POINT]

@@ -1,11 +1,11 @@
-"""What expires: claims on runs, locks and idempotency keys."""
+"""`locks`, and the expiry that they share with claims on runs and idempotency keys."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
 import pytest
 
-from chamvi_store_db import Claim, IdempotencyClaim, PurgeResult
+from chamvi_store_db import Claim, PurgeResult
 from chamvi_store_db.testing.contract.base import Cases, each
 from chamvi_store_db.testing.contract.samples import START, TICK, TTL
 
@@ -21,7 +21,7 @@ RENEWALS: dict[str, tuple[Lease, Lease]] = {
 }
 
 
-class LeaseCases(Cases):
+class LockCases(Cases):
     def _is_held_for_one_more_ttl(self, take: Lease) -> None:
         self.time.advance(TTL - TICK)
         assert take(self, "rival") is False
@@ -83,16 +83,6 @@ class LeaseCases(Cases):
         assert self.locks.acquire("key", "second", TTL) is False
         self.locks.release("key", "first")
         assert [self.locks.acquire(key, "second", TTL) for key in ("key", "other")] == [True, False]
-
-    def test_later_callers_of_a_key_get_the_run_of_whoever_holds_it(self) -> None:
-        for holder in ("first", "second"):
-            assert self.idempotency.claim("scope", "key", holder, TTL) == IdempotencyClaim(True, holder)
-            assert self.idempotency.claim("scope", "key", "late", TTL * 9) == IdempotencyClaim(False, holder)
-            self.time.advance(TTL)
-
-    def test_a_scope_and_a_key_never_run_together(self) -> None:
-        pairs = [("a", "b"), ("b", "a"), ("ab", ""), ("", "ab"), ("a:", "b"), ("a", ":b"), ("A", "b")]
-        assert all(self.idempotency.claim(scope, key, "run", TTL).created for scope, key in pairs)
 
     def _hold_for_one_two_and_three_ttls(self) -> None:
         for n in (1, 2, 3):

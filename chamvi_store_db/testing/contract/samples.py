@@ -5,8 +5,8 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from chamvi_store_db.records.conversations import ConversationIdentity, NoteSource, RemoveNote, SetNote
+from chamvi_store_db.records.data import AgentRevision
 from chamvi_store_db.records.runs import (
-    AgentRevision,
     ApprovalOption,
     Artifact,
     Checkpoint,

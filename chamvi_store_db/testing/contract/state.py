@@ -1,4 +1,4 @@
-"""`effects` and `state`, with its documents."""
+"""`state`, with its documents."""
 
 from typing import Any
 
@@ -21,19 +21,6 @@ EQUAL: list[list[Any]] = [
 
 
 class StateCases(Cases):
-    def test_the_last_saved_effect_wins(self) -> None:
-        self.effects.save("key", {"first": 1})
-        self.effects.save("other", 0)
-        self.effects.save("key", {"second": 2})
-        assert self.effects.find_one("key") == Effect({"second": 2})
-
-    def test_the_first_inserted_effect_wins_until_a_save(self) -> None:
-        insert = self.extra("effects.insert")
-        assert [insert("key", None, run_id="never-stored"), insert("key", "second")] == [True, False]
-        assert self.effects.find_one("key") == Effect(None)
-        self.effects.save("key", "done")
-        assert self.effects.find_one("key") == Effect("done")
-
     @pytest.mark.parametrize("value", [None, False, 0, "", [], {}], ids=repr)
     def test_a_falsy_value_is_present(self, value: Any) -> None:
         self.effects.save("key", value)

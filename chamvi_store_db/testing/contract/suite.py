@@ -1,59 +1,52 @@
 """The contract suite as one class to inherit from."""
 
 # ruff: noqa: E402
+import pkgutil
+from pathlib import Path
+
 import pytest
 
 # Before their import, or a failing case would not show the values that it compared.
-_TOPICS = (
-    "absence artifacts base checkpoints conversations limits locks queue races retention runs state values"
-)
-pytest.register_assert_rewrite(*(f"{__package__}.{topic}" for topic in _TOPICS.split()))
+_MODULES = {module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])}
+pytest.register_assert_rewrite(*(f"{__package__}.{name}" for name in _MODULES - {"samples", "suite"}))
 
-from chamvi_store_db.testing.contract import (
-    absence,
-    artifacts,
-    limits,
-    races,
-    retention,
-    runs,
-    state,
-    values,
-)
-from chamvi_store_db.testing.contract import checkpoints as progress
-from chamvi_store_db.testing.contract import locks as leases
-from chamvi_store_db.testing.contract.conversations import (
-    journal,
-    notes,
-    prune,
-    turns,
-)
-from chamvi_store_db.testing.contract.conversations import scopes as conversations
-from chamvi_store_db.testing.contract.queue import (
-    intake,
-    work,
-)
+from chamvi_store_db.testing.contract.absence import AbsenceCases
+from chamvi_store_db.testing.contract.agent_revisions import AgentRevisionCases
+from chamvi_store_db.testing.contract.artifacts import ArtifactCases
+from chamvi_store_db.testing.contract.checkpoints import CheckpointCases
+from chamvi_store_db.testing.contract.conversations import ConversationCases
+from chamvi_store_db.testing.contract.effects import EffectCases
+from chamvi_store_db.testing.contract.idempotency import IdempotencyCases
+from chamvi_store_db.testing.contract.limits import LimitCases
+from chamvi_store_db.testing.contract.locks import LockCases
+from chamvi_store_db.testing.contract.queue import QueueCases
+from chamvi_store_db.testing.contract.races import RaceCases
+from chamvi_store_db.testing.contract.retention import RetentionCases
+from chamvi_store_db.testing.contract.runs import RunCases
+from chamvi_store_db.testing.contract.state import StateCases
+from chamvi_store_db.testing.contract.steps import StepCases
+from chamvi_store_db.testing.contract.values import ValueCases
 
 
 class SerialStoreContract(
-    runs.RunCases,
-    progress.ProgressCases,
-    leases.LeaseCases,
-    state.StateCases,
-    artifacts.ArtifactCases,
-    absence.AbsenceCases,
-    values.ValueCases,
-    limits.LimitCases,
-    intake.IntakeCases,
-    work.WorkCases,
-    retention.RetentionCases,
-    conversations.ConversationCases,
-    turns.TurnCases,
-    journal.JournalCases,
-    notes.NoteCases,
-    prune.PruneCases,
+    RunCases,
+    StepCases,
+    CheckpointCases,
+    IdempotencyCases,
+    LockCases,
+    EffectCases,
+    StateCases,
+    ArtifactCases,
+    AgentRevisionCases,
+    ConversationCases,
+    QueueCases,
+    RetentionCases,
+    AbsenceCases,
+    ValueCases,
+    LimitCases,
 ):
     """`StoreContract` without its races, for a store that only one thread can use."""
 
 
-class StoreContract(SerialStoreContract, races.RaceCases):
+class StoreContract(SerialStoreContract, RaceCases):
     """A test class inherits this, and adds a `store` fixture: an empty store on the `clock` fixture."""

@@ -49,7 +49,7 @@ CLEARINGS: dict[str, Callable[[ChatCases], object]] = {
 }
 
 
-class ConversationCases(ChatCases):
+class ScopeCases(ChatCases):
     def test_a_scope_id_is_the_hash_of_its_identity(self) -> None:
         for chat, id in SCOPE_IDS.items():
             identity = make_identity(chat)

@@ -1,0 +1,37 @@
+"""Steps as rows."""
+
+from chamvi_store_db import limits, values
+from chamvi_store_db.records.runs import (
+    Step,
+)
+from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.rows.times import utc
+
+
+def step_row(step: Step, path: str = "") -> Row:
+    limits.instance(step, Step, path[:-1] or "step")
+    return {
+        "run_id": limits.text(step.run_id, f"{path}run_id", limits.ID),
+        "step_index": limits.integer(step.index, f"{path}index"),
+        "kind": limits.choice(step.kind, f"{path}kind", ("llm", "tool", "wait")),
+        "name": limits.optional_text(step.name, f"{path}name", limits.NAME),
+        "input": values.encode_optional(step.input, f"{path}input"),
+        "output": values.encode_optional(step.output, f"{path}output"),
+        "error": values.encode_optional(step.error, f"{path}error"),
+        "started_at": limits.moment(step.started_at, f"{path}started_at"),
+        "finished_at": limits.moment(step.finished_at, f"{path}finished_at"),
+    }
+
+
+def to_step(row: Row) -> Step:
+    return Step(
+        run_id=row["run_id"],
+        index=row["step_index"],
+        kind=row["kind"],
+        name=row["name"],
+        input=values.decode_optional(row["input"]),
+        output=values.decode_optional(row["output"]),
+        error=values.decode_optional(row["error"]),
+        started_at=utc(row["started_at"]),
+        finished_at=utc(row["finished_at"]),
+    )
