@@ -42,7 +42,7 @@ def online(url: str, schema: str | None) -> None:
                     return
             else:
                 writes = command in ("downgrade", "do_stamp")
-                found = (runner.lock if writes else catalog.survey)(connection, schema)
+                found = (runner.lock if writes else catalog.schema_state)(connection, schema)
                 runner.enter(connection, found.schema, create=writes)
             runner.run(context.get_context())
     finally:

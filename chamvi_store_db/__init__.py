@@ -72,6 +72,7 @@ from chamvi_store_db.records.runs import (
     Run,
     RunError,
     RunStatus,
+    Status,
     Step,
     Taint,
     Trigger,
@@ -79,6 +80,8 @@ from chamvi_store_db.records.runs import (
     Usage,
     WaitPoint,
 )
+from chamvi_store_db.repositories.queue import Queue
+from chamvi_store_db.repositories.retention import Retention
 from chamvi_store_db.repositories.store import BuiltInStore
 from chamvi_store_db.rows.conversation_ids import input_hash, operation_id, reply_item_id, run_concurrency_key
 
@@ -128,8 +131,10 @@ __all__ = [
     "Progress",
     "PruneResult",
     "PurgeResult",
+    "Queue",
     "RemoveNote",
     "RepositoryNotFoundError",
+    "Retention",
     "Run",
     "RunError",
     "RunNotFoundError",
@@ -139,6 +144,7 @@ __all__ = [
     "SetNote",
     "StateEntry",
     "StateRepository",
+    "Status",
     "Step",
     "StepRepository",
     "Store",

@@ -8,6 +8,7 @@ from typing import Any, Final, TypeGuard, TypeVar
 from chamvi_store_db.errors import invalid
 
 T = TypeVar("T")
+S = TypeVar("S", bound=str)
 
 # Lengths, in characters.
 AGENT: Final = 64
@@ -89,10 +90,10 @@ def instance(value: object, kind: type[T], field: str) -> T:
     return value
 
 
-def choice(value: object, field: str, choices: tuple[str, ...]) -> str:
+def choice(value: object, field: str, choices: tuple[S, ...]) -> S:
     if not isinstance(value, str) or value not in choices:
         raise invalid(field, f"must be one of {', '.join(choices)}")
-    return str.__str__(value)
+    return choices[choices.index(value)]
 
 
 def integer(value: object, field: str, most: int = INT32, *, least: int = 0) -> int:
@@ -141,11 +142,11 @@ def deadline(now: datetime, span: object, field: str, *, zero: bool = False) -> 
         raise invalid(field, "must end within the year 9999") from None
 
 
-def call_size(texts: Iterable[str | None], field: str, size: int) -> int:
+def call_size(texts: Iterable[str | bytes | None], field: str, size: int) -> int:
     """Adds to the size of a call that stores many values, which must fit in one message to the server."""
     for value in texts:
         if value:
-            size += len(value) if value.isascii() else len(value.encode())
+            size += len(value) if isinstance(value, bytes) or value.isascii() else len(value.encode())
     if size > CALL_BYTES:
         raise invalid(field, f"must take at most {CALL_BYTES // 2**20} MiB as JSON in one call")
     return size

@@ -1,4 +1,4 @@
-"""The ten roles of a store. Whoever subclasses a protocol inherits its `*_or_fail` twins."""
+"""The ten repositories of a store. Whoever subclasses a protocol inherits its `*_or_fail` twins."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -32,10 +32,10 @@ from chamvi_store_db.records.data import (
     Page,
     StateEntry,
 )
-from chamvi_store_db.records.runs import Artifact, Checkpoint, Order, Run, RunChanges, Step
+from chamvi_store_db.records.runs import Artifact, Checkpoint, Order, Run, RunChanges, Status, Step
 
 T = TypeVar("T")
-Statuses = str | Collection[str]
+Statuses = Status | Collection[Status]
 Bytes = bytes | bytearray | memoryview
 
 
@@ -250,7 +250,7 @@ class ConversationRepository(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Store:
-    """A repository for each role. Runs, steps, checkpoints and conversations must share one backend."""
+    """The ten repositories. Runs, steps, checkpoints and conversations must share one backend."""
 
     runs: RunRepository
     steps: StepRepository

@@ -14,7 +14,7 @@ from chamvi_store_db.cli import options, views
 from chamvi_store_db.cli.output import print_json, print_table, say, working
 from chamvi_store_db.cli.views import counted
 from chamvi_store_db.migrations import catalog
-from chamvi_store_db.records.runs import TERMINAL
+from chamvi_store_db.records.runs import TERMINAL, RunStatus
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -39,16 +39,16 @@ def connect(url: str | None) -> Engine:
     return engine
 
 
-def survey(engine: Engine, schema: str | None) -> catalog.Survey:
+def schema_state(engine: Engine, schema: str | None) -> catalog.SchemaState:
     with catalog.transaction(engine) as connection:
-        found = catalog.survey(connection, schema)
+        found = catalog.schema_state(connection, schema)
     found.refuse_foreign()
     return found
 
 
 def migrated(url: str | None, schema: str | None) -> Engine:
     engine = connect(url)
-    if survey(engine, schema).revision is None:
+    if schema_state(engine, schema).revision is None:
         where = "this database" if schema is None else f"the schema {schema!r}"
         raise api.SchemaError(f"{where} is not migrated: run `chamvi-store migrate`, or check --schema")
     return engine
@@ -68,7 +68,7 @@ def migrate(url: str | None, schema: str | None, as_json: bool, check: bool, sql
         print_json({"sql": script}) if as_json else print(script, end="")
         return 0
     if check:
-        revisions = runner.pending(survey(connect(url), schema))
+        revisions = runner.pending(schema_state(connect(url), schema))
     else:
         with working("Migrating"):
             revisions = api.migrate_store(connect(url), schema=schema)
@@ -165,7 +165,7 @@ def runs(
     schema: str | None,
     as_json: bool,
     agent: str | None,
-    status: tuple[list[str]],
+    status: tuple[list[RunStatus]],
     limit: int,
 ) -> None:
     """List the newest runs."""

@@ -33,8 +33,9 @@ def cutoff(text: str) -> datetime:
     return datetime.now(UTC) - duration(text)
 
 
-def statuses(text: str) -> list[str]:
-    return [limits.choice(part.strip().lower(), "a status", tuple(RunStatus)) for part in text.split(",")]
+def statuses(text: str) -> list[RunStatus]:
+    names = (part.strip().lower() for part in text.split(","))
+    return [limits.choice(name, "a status", tuple(RunStatus)) for name in names]
 
 
 def _schema(context: click.Context, parameter: click.Parameter, name: str | None) -> str | None:

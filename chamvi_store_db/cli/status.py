@@ -31,7 +31,7 @@ class Status:
 
 def read_status(engine: Engine, schema: str | None, now: datetime) -> Status:
     with catalog.transaction(engine) as connection:
-        found = catalog.survey(connection, schema)
+        found = catalog.schema_state(connection, schema)
         runner.enter(connection, found.schema, create=False)
 
         def count(*conditions: Any) -> int:

@@ -12,12 +12,12 @@ from chamvi_store_db import limits
 from chamvi_store_db.clock import Clock, check_clock, system_clock
 from chamvi_store_db.database.agent_revisions import DatabaseAgentRevisionRepository
 from chamvi_store_db.database.artifacts import DatabaseArtifactRepository
-from chamvi_store_db.database.base import DatabaseRole
+from chamvi_store_db.database.base import DatabaseRepository
 from chamvi_store_db.database.checkpoints import DatabaseCheckpointRepository
 from chamvi_store_db.database.conversations import DatabaseConversationRepository
 from chamvi_store_db.database.effects import DatabaseEffectRepository
-from chamvi_store_db.database.execution.executor import Database, Pooled
-from chamvi_store_db.database.execution.joining import linker, session_linker
+from chamvi_store_db.database.execution.executor import Executor, PoolExecutor
+from chamvi_store_db.database.execution.joining import connection_source, session_source
 from chamvi_store_db.database.idempotency import DatabaseIdempotencyRepository
 from chamvi_store_db.database.locks import DatabaseLockRepository
 from chamvi_store_db.database.queue import DatabaseQueue
@@ -26,42 +26,65 @@ from chamvi_store_db.database.runs import DatabaseRunRepository
 from chamvi_store_db.database.state import DatabaseStateRepository
 from chamvi_store_db.database.steps import DatabaseStepRepository
 from chamvi_store_db.engine import check_engine
-from chamvi_store_db.repositories.store import BuiltInStore
+from chamvi_store_db.repositories.store import BuiltInStore, StoreFields
 from chamvi_store_db.transcripts.hints import Hints
+
+__all__ = [
+    "DatabaseAgentRevisionRepository",
+    "DatabaseArtifactRepository",
+    "DatabaseCheckpointRepository",
+    "DatabaseConversationRepository",
+    "DatabaseEffectRepository",
+    "DatabaseIdempotencyRepository",
+    "DatabaseLockRepository",
+    "DatabaseQueue",
+    "DatabaseRetention",
+    "DatabaseRunRepository",
+    "DatabaseStateRepository",
+    "DatabaseStepRepository",
+    "DatabaseStore",
+    "create_database_store",
+]
 
 
 @dataclass(frozen=True, kw_only=True)
-class DatabaseStore(BuiltInStore):
-    _db: Database = field(repr=False)
+class _DatabaseFields(StoreFields):
+    _executor: Executor = field(repr=False)
 
+
+class DatabaseStore(BuiltInStore, _DatabaseFields):
     def using(self, connection_or_session: Connection | Session | scoped_session[Any]) -> Self:
         """The same store inside the caller's transaction, which it never commits or rolls back.
 
         A `ChamviError` other than `SchemaError` leaves that transaction usable.
         """
-        return self._on(self._db.joining(linker(connection_or_session, self._db.engine)))
+        return self._on(
+            self._executor.joining(connection_source(connection_or_session, self._executor.engine))
+        )
 
     @contextmanager
     def transaction(self) -> Iterator[Self]:
         """A view whose calls commit together, or not at all if the block raises. It can be nested."""
-        with self._db.transaction() as database:
-            yield self._on(database)
+        with self._executor.transaction() as executor:
+            yield self._on(executor)
 
     def _following(self, current: Callable[[], Session]) -> Self:
         """`using` whichever session is the current one at each call."""
-        return self._on(self._db.joining(session_linker(current, self._db.engine)))
+        return self._on(self._executor.joining(session_source(current, self._executor.engine)))
 
-    def _on(self, database: Database) -> Self:
+    def _on(self, executor: Executor) -> Self:
         """A repository of the user's own stays as it is."""
-        current = {role.name: getattr(self, role.name) for role in fields(self)}
+        current = {part.name: getattr(self, part.name) for part in fields(self)}
         moved: dict[str, Any] = {
-            name: type(role)(database) for name, role in current.items() if isinstance(role, DatabaseRole)
+            name: type(part)(executor)
+            for name, part in current.items()
+            if isinstance(part, DatabaseRepository)
         }
-        return replace(self, **moved, _expiring=_expiring(database), _db=database)
+        return replace(self, **moved, _expiring=_expiring(executor), _executor=executor)
 
 
-def _expiring(database: Database) -> tuple[DatabaseIdempotencyRepository, DatabaseLockRepository]:
-    return DatabaseIdempotencyRepository(database), DatabaseLockRepository(database)
+def _expiring(executor: Executor) -> tuple[DatabaseIdempotencyRepository, DatabaseLockRepository]:
+    return DatabaseIdempotencyRepository(executor), DatabaseLockRepository(executor)
 
 
 def create_database_store(
@@ -73,21 +96,21 @@ def create_database_store(
 
 def assemble(engine: Engine, clock: Clock, schema: str | None) -> DatabaseStore:
     """`create_database_store` for an engine that is checked, and may be an async one's sync side."""
-    database = Pooled(engine, limits.schema_name(schema), check_clock(clock), Hints())
-    idempotency, locks = _expiring(database)
+    executor = PoolExecutor(engine, limits.schema_name(schema), check_clock(clock), Hints())
+    idempotency, locks = _expiring(executor)
     return DatabaseStore(
-        runs=DatabaseRunRepository(database),
-        steps=DatabaseStepRepository(database),
-        checkpoints=DatabaseCheckpointRepository(database),
+        runs=DatabaseRunRepository(executor),
+        steps=DatabaseStepRepository(executor),
+        checkpoints=DatabaseCheckpointRepository(executor),
         idempotency=idempotency,
         locks=locks,
-        effects=DatabaseEffectRepository(database),
-        state=DatabaseStateRepository(database),
-        artifacts=DatabaseArtifactRepository(database),
-        agent_revisions=DatabaseAgentRevisionRepository(database),
-        conversations=DatabaseConversationRepository(database),
-        queue=DatabaseQueue(database),
-        retention=DatabaseRetention(database),
+        effects=DatabaseEffectRepository(executor),
+        state=DatabaseStateRepository(executor),
+        artifacts=DatabaseArtifactRepository(executor),
+        agent_revisions=DatabaseAgentRevisionRepository(executor),
+        conversations=DatabaseConversationRepository(executor),
+        queue=DatabaseQueue(executor),
+        retention=DatabaseRetention(executor),
         _expiring=(idempotency, locks),
-        _db=database,
+        _executor=executor,
     )

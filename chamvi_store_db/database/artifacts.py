@@ -4,13 +4,14 @@ from typing import Any, Final
 
 from sqlalchemy import func, literal_column, select, true
 
-from chamvi_store_db.database.base import DatabaseRole
+from chamvi_store_db.database.base import DatabaseRepository
 from chamvi_store_db.database.execution.statements import read, write
 from chamvi_store_db.database.sql import ARTIFACTS, insert_new, matches, param, readables, upsert
-from chamvi_store_db.repositories.artifacts import REPLACED, Artifacts
-from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.repositories.artifacts import Artifacts
+from chamvi_store_db.rows.artifacts import ArtifactRow
 
 _SLICE: Final = 2**18
+_REPLACED: Final = ("media_type", "filename", "size", "data")
 
 
 def _read() -> Any:
@@ -27,7 +28,7 @@ def _read() -> Any:
 _COLUMNS = readables(ARTIFACTS, "data")
 _INSERT = write(lambda: insert_new(ARTIFACTS))
 _SAVE = write(
-    lambda: upsert(ARTIFACTS, REPLACED, where=ARTIFACTS.c.run_id == param(ARTIFACTS.c.run_id)).returning(
+    lambda: upsert(ARTIFACTS, _REPLACED, where=ARTIFACTS.c.run_id == param(ARTIFACTS.c.run_id)).returning(
         *_COLUMNS
     )
 )
@@ -42,19 +43,19 @@ _LIST = read(
 _READ = read(_read)
 
 
-class DatabaseArtifactRepository(DatabaseRole, Artifacts):
-    def _insert(self, row: Row) -> bool:
-        return bool(self._db.run(_INSERT, row))
+class DatabaseArtifactRepository(DatabaseRepository, Artifacts):
+    def _insert(self, row: ArtifactRow) -> bool:
+        return bool(self._executor.run(_INSERT, row))
 
-    def _save(self, row: Row) -> Row | None:
-        return self._db.row(_SAVE, row)
+    def _save(self, row: ArtifactRow) -> ArtifactRow | None:
+        return self._executor.row(_SAVE, row)
 
-    def _get(self, id: str | None) -> Row | None:
-        return self._db.row(_GET, {"id": id})
+    def _get(self, id: str | None) -> ArtifactRow | None:
+        return self._executor.row(_GET, {"id": id})
 
-    def _list(self, run_id: str | None) -> list[Row]:
-        return self._db.rows(_LIST, {"run_id": run_id})
+    def _list(self, run_id: str | None) -> list[ArtifactRow]:
+        return self._executor.rows(_LIST, {"run_id": run_id})
 
     def _read(self, id: str | None) -> bytes | None:
-        slices = self._db.run(_READ, {"id": id})
+        slices = self._executor.run(_READ, {"id": id})
         return b"".join(piece for _, piece in sorted(slices)) if slices else None

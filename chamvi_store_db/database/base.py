@@ -5,21 +5,21 @@ from typing import Self, TypeVar
 
 from sqlalchemy import Select, select
 
-from chamvi_store_db.database.execution.executor import Database
+from chamvi_store_db.database.execution.executor import Executor
 from chamvi_store_db.database.sql import CHATS, Sql, param
-from chamvi_store_db.repositories.base import Role
+from chamvi_store_db.repositories.base import Repository
 
 T = TypeVar("T")
 
 
-class DatabaseRole(Role):
-    def __init__(self, database: Database) -> None:
-        self._db = database
-        self._clock = database.clock
-        self._hints = database.hints
+class DatabaseRepository(Repository):
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        self._clock = executor.clock
+        self._hints = executor.hints
 
     def _atomically(self, work: Callable[[Self], T]) -> T:
-        return self._db.transact(lambda database: work(type(self)(database)))
+        return self._executor.transact(lambda executor: work(type(self)(executor)))
 
 
 def known_scope() -> Select[tuple[str]]:

@@ -1,12 +1,13 @@
 """`checkpoints` on PostgreSQL: a head row, and a child row for the messages that each save added."""
 
 from operator import itemgetter
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, cast
 
 from sqlalchemy import CTE, delete, literal, null, select, union_all, update
 from sqlalchemy.dialects.postgresql import insert
 
-from chamvi_store_db.database.base import DatabaseRole, known_scope, scope_gate
+from chamvi_store_db.database.base import DatabaseRepository, known_scope, scope_gate
+from chamvi_store_db.database.execution.executor import Executor
 from chamvi_store_db.database.execution.statements import read, variants
 from chamvi_store_db.database.sql import (
     CHECKPOINTS,
@@ -19,8 +20,14 @@ from chamvi_store_db.database.sql import (
     readables,
 )
 from chamvi_store_db.database.steps import locked_run
-from chamvi_store_db.repositories.checkpoints import CheckpointAccess, Checkpoints
-from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.repositories.checkpoints import (
+    Checkpoints,
+    CheckpointTable,
+    CheckpointWriter,
+    StoredCheckpoint,
+    Written,
+)
+from chamvi_store_db.rows.checkpoints import CheckpointRow
 from chamvi_store_db.transcripts.deltas import Delta, Head
 
 _REPLACED: Final = [column.name for column in CHECKPOINTS.c if column.name not in ("run_id", "epoch")]
@@ -32,12 +39,14 @@ class SaveShape(NamedTuple):
     bound: bool
 
 
-def bind_checkpoint(row: Row, delta: Delta, values: Row) -> SaveShape:
+def bind_checkpoint(row: CheckpointRow, delta: Delta, values: dict[str, object]) -> SaveShape:
     """Adds the checkpoint to `values`, and gives its shape for `save_checkpoint`."""
     values |= row
-    _, values["message_count"], values["size"], values["digest"] = delta.hint.head
-    values["base_index"], values["position"], _, values["base_digest"] = delta.base or (0, 0, 0, None)
-    values["messages"] = delta.messages
+    head, base = delta.hint.head, delta.base
+    values.update(message_count=head.message_count, size=head.size, digest=head.digest)
+    values.update(messages=delta.messages, position=base.message_count if base else 0)
+    if base:
+        values.update(base_index=base.step_index, base_digest=base.digest)
     return SaveShape(delta.base is not None, delta.messages != "[]", bool(row["conversation_scope_id"]))
 
 
@@ -98,22 +107,33 @@ _HEAD = read(
 _SCOPE = read(known_scope)
 
 
-class DatabaseCheckpointAccess(DatabaseRole, CheckpointAccess):
-    def _knows_scope(self, scope_id: str) -> bool:
-        return bool(self._db.run(_SCOPE, {"conversation_scope_id": scope_id}))
+class DatabaseCheckpointTable(CheckpointTable):
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
 
-    def _head(self, run_id: str) -> Head | None:
-        row = self._db.row(_HEAD, {"run_id": run_id})
-        return None if row is None else Head.of(row)
-
-
-class DatabaseCheckpointRepository(DatabaseCheckpointAccess, Checkpoints):
-    def _write(self, row: Row, delta: Delta) -> Row | None:
-        values: Row = {}
-        return self._db.row(_save(bind_checkpoint(row, delta, values)), values)
-
-    def _get(self, run_id: str | None) -> Row | None:
-        found = sorted(self._db.run(_GET, {"run_id": run_id}), key=itemgetter(0))
+    def get(self, run_id: str | None) -> StoredCheckpoint | None:
+        found = sorted(self._executor.run(_GET, {"run_id": run_id}), key=itemgetter(0))
         if not found:
             return None
-        return dict(zip(_GET.template[1], found[0], strict=True), chunks=[row[1] for row in found[1:]])
+        first = dict(zip(_GET.template[1], found[0], strict=True))
+        head = Head(**{name: first[name] for name in Head._fields})
+        return StoredCheckpoint(cast(CheckpointRow, first), head, [row[1] for row in found[1:]])
+
+    def head(self, run_id: str) -> Head | None:
+        row = self._executor.row(_HEAD, {"run_id": run_id})
+        return None if row is None else Head(**row)
+
+    def knows_scope(self, scope_id: str) -> bool:
+        return bool(self._executor.run(_SCOPE, {"conversation_scope_id": scope_id}))
+
+    def write(self, row: CheckpointRow, delta: Delta) -> Written:
+        values: dict[str, object] = {}
+        saved = self._executor.value(_save(bind_checkpoint(row, delta, values)), values)
+        return Written.REFUSED if saved is None else Written.SAVED if saved else Written.IGNORED
+
+
+class DatabaseCheckpointRepository(DatabaseRepository, Checkpoints):
+    def __init__(self, executor: Executor) -> None:
+        super().__init__(executor)
+        self._table = DatabaseCheckpointTable(executor)
+        self._writer = CheckpointWriter(self._table, self._hints)

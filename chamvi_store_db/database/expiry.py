@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Final
 
 from sqlalchemy import Table, delete, func, select
 
-from chamvi_store_db.database.base import DatabaseRole
+from chamvi_store_db.database.base import DatabaseRepository
 from chamvi_store_db.database.execution.statements import variants
 from chamvi_store_db.database.sql import (
     NOW,
@@ -50,13 +50,13 @@ def _purge(table: Table, dry_run: bool) -> Any:
     return select(func.count().label("count")).select_from(gone)
 
 
-class DatabaseExpiring(DatabaseRole, Expiring):
+class DatabaseExpiring(DatabaseRepository, Expiring):
     _table: ClassVar[Table]
 
     def _purge(self, now: datetime, dry_run: bool) -> int:
         total = 0
         while True:
-            purged: int = self._db.value(_purge(self._table, dry_run), {"now": now})
+            purged: int = self._executor.value(_purge(self._table, dry_run), {"now": now})
             total += purged
             if dry_run or purged < _BATCH:
                 return total

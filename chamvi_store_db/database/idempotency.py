@@ -13,7 +13,7 @@ from chamvi_store_db.database.sql import (
 )
 from chamvi_store_db.records.data import IdempotencyClaim
 from chamvi_store_db.repositories.idempotency import Idempotency
-from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.rows.idempotency import KeyRow
 
 
 def claim_key(*where: Sql) -> tuple[CTE, CTE]:
@@ -37,7 +37,7 @@ _CLAIM = write(_claim)
 class DatabaseIdempotencyRepository(DatabaseExpiring, Idempotency):
     _table = KEYS
 
-    def _claim(self, row: Row, now: datetime) -> IdempotencyClaim:
-        while not (found := self._db.run(_CLAIM, {**row, "now": now})):
+    def _claim(self, row: KeyRow, now: datetime) -> IdempotencyClaim:
+        while not (found := self._executor.run(_CLAIM, {**row, "now": now})):
             pass
         return IdempotencyClaim(*found[0])

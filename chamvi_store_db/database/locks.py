@@ -12,7 +12,7 @@ from chamvi_store_db.database.sql import (
     params,
 )
 from chamvi_store_db.repositories.locks import Locks
-from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.rows.locks import LockRow
 
 _ACQUIRE = write(
     lambda: take_over(LOCKS, ~select(LOCKS.c.key).where(*live_row(LOCKS, "key")).exists()).returning(
@@ -33,11 +33,11 @@ _RELEASE = write(lambda: delete(LOCKS).where(*matches(LOCKS, "key", "owner")))
 class DatabaseLockRepository(DatabaseExpiring, Locks):
     _table = LOCKS
 
-    def _acquire(self, row: Row, now: datetime) -> bool:
-        return bool(self._db.run(_ACQUIRE, {**row, "now": now}))
+    def _acquire(self, row: LockRow, now: datetime) -> bool:
+        return bool(self._executor.run(_ACQUIRE, {**row, "now": now}))
 
-    def _renew(self, row: Row, now: datetime) -> bool:
-        return bool(self._db.run(_RENEW, {**row, "now": now}))
+    def _renew(self, row: LockRow, now: datetime) -> bool:
+        return bool(self._executor.run(_RENEW, {**row, "now": now}))
 
     def _release(self, key: str | None, owner: str | None) -> None:
-        self._db.run(_RELEASE, {"key": key, "owner": owner})
+        self._executor.run(_RELEASE, {"key": key, "owner": owner})

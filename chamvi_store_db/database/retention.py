@@ -6,7 +6,9 @@ from typing import Any, Final
 
 from sqlalchemy import delete, func, select, tuple_
 
-from chamvi_store_db.database.conversations.locked_chat import DatabaseChatAccess
+from chamvi_store_db.database.base import DatabaseRepository
+from chamvi_store_db.database.conversations.locked_chat import DatabaseChatTable
+from chamvi_store_db.database.execution.executor import Executor, Params
 from chamvi_store_db.database.execution.statements import Statement, read, variants, write
 from chamvi_store_db.database.sql import (
     ARTIFACTS,
@@ -27,7 +29,6 @@ from chamvi_store_db.database.sql import (
 )
 from chamvi_store_db.records.runs import TERMINAL
 from chamvi_store_db.repositories.retention import Retention
-from chamvi_store_db.rows.runs import Row
 from chamvi_store_db.rows.times import utc
 
 _BATCH: Final = 200
@@ -89,11 +90,15 @@ _TURNS = read(lambda: select(CHATS.c.active_run_id, CHATS.c.id).where(among(CHAT
 _DELETE = write(lambda: _deletion(_IDS, KEYS))
 
 
-class DatabaseRetention(DatabaseChatAccess, Retention):
+class DatabaseRetention(DatabaseRepository, Retention):
+    def __init__(self, executor: Executor) -> None:
+        super().__init__(executor)
+        self._chats = DatabaseChatTable(executor)
+
     def _purge(self, before: datetime, agent: str | None, dry_run: bool) -> int:
         total = 0
         for dated in (True, False):
-            cursor: Row | None = {}
+            cursor: dict[str, object] | None = {}
             while cursor is not None:
                 statement = _next_batch(dated, agent is not None, bool(cursor), dry_run)
                 values = {"before": before, "agent": agent, **cursor}
@@ -103,22 +108,24 @@ class DatabaseRetention(DatabaseChatAccess, Retention):
                 total += purged
         return total
 
-    def _purge_batch(self, batch: tuple[Statement, Row], dry_run: bool) -> tuple[int, Row | None]:
+    def _purge_batch(
+        self, batch: tuple[Statement[Any], Params], dry_run: bool
+    ) -> tuple[int, dict[str, object] | None]:
         """How many runs went, and the cursor for the next batch if there is one."""
-        runs = self._db.run(*batch)
+        runs = self._executor.run(*batch)
         if not runs:
             return 0, None
-        purged = self._db.value(_purge(dry_run), {"ids": [run[0] for run in runs], "now": self._now()})
+        purged = self._executor.value(_purge(dry_run), {"ids": [run[0] for run in runs], "now": self._now()})
         return purged, {"id": runs[-1][0], "finished_at": utc(runs[-1][1])} if len(runs) == _BATCH else None
 
     def _lock_run(self, id: str | None) -> dict[str, str]:
-        return dict(self._db.run(_LOCK_RUN, {"id": id}))
+        return dict(self._executor.run(_LOCK_RUN, {"id": id}))
 
     def _lock_bound_runs(self, scope_id: str) -> dict[str, str]:
-        return dict(self._db.run(_LOCK_BOUND_RUNS, {"conversation_scope_id": scope_id}))
+        return dict(self._executor.run(_LOCK_BOUND_RUNS, {"conversation_scope_id": scope_id}))
 
     def _turns(self, ids: list[str]) -> list[tuple[str, str]]:
-        return sorted(self._db.run(_TURNS, {"ids": ids}))
+        return sorted(self._executor.run(_TURNS, {"ids": ids}))
 
     def _delete(self, ids: list[str]) -> None:
-        self._db.run(_DELETE, {"ids": ids})
+        self._executor.run(_DELETE, {"ids": ids})

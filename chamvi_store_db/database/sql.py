@@ -1,8 +1,8 @@
 """The tables, and the pieces that statements are built from."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
 from sqlalchemy import (
     JSON,
@@ -25,8 +25,8 @@ from sqlalchemy import (
 from sqlalchemy.dialects.postgresql import ARRAY, Insert, insert
 
 from chamvi_store_db import models
-from chamvi_store_db.rows.runs import Row
 
+R = TypeVar("R", bound=Mapping[str, Any])
 Sql = ColumnElement[Any]
 
 
@@ -134,7 +134,8 @@ def with_total(page: FromClause, total: Sql, order: Iterable[Any]) -> Select[Any
     return select(counted.c.total, *readables(page)).outerjoin_from(counted, page, true()).order_by(*order)
 
 
-def split_total(rows: list[Row], required: str) -> tuple[list[Row], int]:
+def split_total(rows: list[R], required: str) -> tuple[list[R], int]:
+    """The page and the count in the result of `with_total`."""
     return [row for row in rows if row[required] is not None], rows[0]["total"]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from sqlalchemy import BigInteger, FromClause, Select, bindparam, delete, func, select, union_all
 
 from chamvi_store_db import limits
-from chamvi_store_db.database.base import DatabaseRole
+from chamvi_store_db.database.base import DatabaseRepository
 from chamvi_store_db.database.execution.statements import read, variants, write
 from chamvi_store_db.database.sql import (
     DOCUMENTS,
@@ -25,7 +25,7 @@ from chamvi_store_db.database.sql import (
 )
 from chamvi_store_db.repositories.state import Pairs, State
 from chamvi_store_db.rows.document_index import Filter
-from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.rows.state import DocumentRow
 
 
 def _set_many() -> Any:
@@ -82,32 +82,32 @@ _UPSERT_DOCUMENT = write(lambda: upsert(DOCUMENTS))
 _DELETE_DOCUMENT = write(lambda: delete(DOCUMENTS).where(*matches(DOCUMENTS, "agent", "collection", "id")))
 
 
-class DatabaseStateRepository(DatabaseRole, State):
+class DatabaseStateRepository(DatabaseRepository, State):
     def _set(self, agent: str, key: str, text: str) -> None:
-        self._db.run(_SET, {"agent": agent, "key": key, "value": text})
+        self._executor.run(_SET, {"agent": agent, "key": key, "value": text})
 
     def _set_many(self, agent: str, texts: dict[str, str]) -> None:
         keys = sorted(texts)  # two callers then lock shared keys in one order, and cannot deadlock
-        self._db.run(_SET_MANY, {"agent": agent, "keys": keys, "values": [texts[key] for key in keys]})
+        self._executor.run(_SET_MANY, {"agent": agent, "keys": keys, "values": [texts[key] for key in keys]})
 
     def _delete(self, agent: str | None, key: str | None) -> None:
-        self._db.run(_DELETE, {"agent": agent, "key": key})
+        self._executor.run(_DELETE, {"agent": agent, "key": key})
 
     def _get(self, agent: str | None, key: str | None) -> bytes | None:
-        text: bytes | None = self._db.value(_GET, {"agent": agent, "key": key})
+        text: bytes | None = self._executor.value(_GET, {"agent": agent, "key": key})
         return text
 
     def _get_many(self, agent: str | None, keys: list[str]) -> Pairs:
-        return self._db.run(_GET_MANY, {"agent": agent, "keys": keys})
+        return self._executor.run(_GET_MANY, {"agent": agent, "keys": keys})
 
     def _list(self, agent: str | None, limit: int, offset: int) -> Pairs:
-        return self._db.run(_LIST, {"agent": agent, "limit": limit, "offset": offset})
+        return self._executor.run(_LIST, {"agent": agent, "limit": limit, "offset": offset})
 
-    def _upsert_document(self, row: Row) -> None:
-        self._db.run(_UPSERT_DOCUMENT, row)
+    def _upsert_document(self, row: DocumentRow) -> None:
+        self._executor.run(_UPSERT_DOCUMENT, row)
 
     def _delete_document(self, agent: str | None, collection: str | None, id: str | None) -> None:
-        self._db.run(_DELETE_DOCUMENT, {"agent": agent, "collection": collection, "id": id})
+        self._executor.run(_DELETE_DOCUMENT, {"agent": agent, "collection": collection, "id": id})
 
     def _list_documents(
         self, agent: str | None, collection: str | None, wanted: Filter | None, limit: int
@@ -121,4 +121,4 @@ class DatabaseStateRepository(DatabaseRole, State):
             "limit": limit,
         }
         values["reach"] = 0 if limit > limits.INT32 else min(100 + 20 * limit, 2000 + 2 * limit)
-        return self._db.run(_list_documents(bool(fields), bool(absent)), values)
+        return self._executor.run(_list_documents(bool(fields), bool(absent)), values)

@@ -1,14 +1,15 @@
 """`steps` on PostgreSQL."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
 from sqlalchemy import Column, FromClause, Select, func, insert, select, values
 
-from chamvi_store_db.database.base import DatabaseRole
+from chamvi_store_db.database.base import DatabaseRepository
 from chamvi_store_db.database.execution.statements import read, write
 from chamvi_store_db.database.sql import RUNS, STEPS, Sql, array_param, matches, param, readables
 from chamvi_store_db.repositories.steps import Steps
-from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.rows.steps import StepRow
 
 _COLUMNS: Final = [column for column in STEPS.c if column.name not in ("seq", "run_id")]
 # Up to this many steps go as plain parameters, which are much cheaper to send than arrays.
@@ -16,7 +17,7 @@ _FEW: Final = 8
 _NAMES: Final = [[(column.name, f"step{n}_{column.name}") for column in _COLUMNS] for n in range(_FEW)]
 
 
-def bind_steps(steps: list[Row], params: Row) -> int:
+def bind_steps(steps: Sequence[Mapping[str, object]], params: dict[str, object]) -> int:
     """Adds the steps to `params`, and gives their shape for `insert_steps`."""
     if len(steps) > _FEW:
         params |= {f"step_{column.name}": [step[column.name] for step in steps] for column in _COLUMNS}
@@ -62,9 +63,9 @@ _LIST = read(
 )
 
 
-class DatabaseStepRepository(DatabaseRole, Steps):
-    def _insert(self, row: Row) -> bool:
-        return bool(self._db.run(_INSERT, row))
+class DatabaseStepRepository(DatabaseRepository, Steps):
+    def _insert(self, row: StepRow) -> bool:
+        return bool(self._executor.run(_INSERT, row))
 
-    def _list(self, run_id: str | None) -> list[Row]:
-        return self._db.rows(_LIST, {"run_id": run_id})
+    def _list(self, run_id: str | None) -> list[StepRow]:
+        return self._executor.rows(_LIST, {"run_id": run_id})

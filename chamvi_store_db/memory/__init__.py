@@ -1,7 +1,5 @@
 """The store in memory, for development and tests."""
 
-from dataclasses import dataclass
-
 from chamvi_store_db.clock import Clock, check_clock, system_clock
 from chamvi_store_db.memory.agent_revisions import MemoryAgentRevisionRepository
 from chamvi_store_db.memory.artifacts import MemoryArtifactRepository
@@ -18,8 +16,24 @@ from chamvi_store_db.memory.state import MemoryStateRepository
 from chamvi_store_db.memory.steps import MemoryStepRepository
 from chamvi_store_db.repositories.store import BuiltInStore
 
+__all__ = [
+    "MemoryAgentRevisionRepository",
+    "MemoryArtifactRepository",
+    "MemoryCheckpointRepository",
+    "MemoryConversationRepository",
+    "MemoryEffectRepository",
+    "MemoryIdempotencyRepository",
+    "MemoryLockRepository",
+    "MemoryQueue",
+    "MemoryRetention",
+    "MemoryRunRepository",
+    "MemoryStateRepository",
+    "MemoryStepRepository",
+    "MemoryStore",
+    "create_memory_store",
+]
 
-@dataclass(frozen=True, kw_only=True)
+
 class MemoryStore(BuiltInStore):
     """Thread-safe, with the same results, refusals and order as the database store."""
 

@@ -5,17 +5,27 @@ import itertools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
 
 from chamvi_store_db.clock import Clock
-from chamvi_store_db.memory.run_index import RunTable
-from chamvi_store_db.repositories.base import Role
-from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.memory.run_index import RunIndex
+from chamvi_store_db.repositories.base import Repository
+from chamvi_store_db.repositories.checkpoints import StoredCheckpoint
+from chamvi_store_db.rows.agent_revisions import RevisionRow
+from chamvi_store_db.rows.artifacts import ArtifactRow
+from chamvi_store_db.rows.checkpoints import CheckpointRow
+from chamvi_store_db.rows.conversations import Row
+from chamvi_store_db.rows.document_index import Filter
+from chamvi_store_db.rows.effects import EffectRow
+from chamvi_store_db.rows.idempotency import KeyRow
+from chamvi_store_db.rows.locks import LockRow
+from chamvi_store_db.rows.runs import RunColumns
+from chamvi_store_db.rows.steps import StepRow
 from chamvi_store_db.transcripts.hints import Hints
 
 T = TypeVar("T")
 P = ParamSpec("P")
-R = TypeVar("R", bound="MemoryRole")
+R = TypeVar("R", bound="HoldsData")
 
 
 @dataclass
@@ -27,37 +37,52 @@ class ChatData:
     receipts: dict[tuple[int, str], Row] = field(default_factory=dict)
 
 
+class StoredDocument(NamedTuple):
+    text: str
+    fields: set[bytes]
+    field_names: set[bytes] | None
+
+    def matches(self, wanted: Filter) -> bool:
+        names = self.field_names
+        return names is not None and self.fields.issuperset(wanted.fields) and names.isdisjoint(wanted.absent)
+
+
 class Data:
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
         self.hints = Hints()
         self.lock = threading.RLock()
         self.sequence = itertools.count(1)
-        self.runs = RunTable()
-        self.steps: dict[str | None, list[Row]] = {}
-        self.checkpoints: dict[str | None, Row] = {}
-        self.keys: dict[Any, Row] = {}
-        self.locks: dict[Any, Row] = {}
-        self.effects: dict[str | None, Row] = {}
+        self.runs = RunIndex()
+        self.steps: dict[str | None, list[StepRow]] = {}
+        self.checkpoints: dict[str | None, StoredCheckpoint] = {}
+        self.keys: dict[bytes, KeyRow] = {}
+        self.locks: dict[str | None, LockRow] = {}
+        self.effects: dict[str | None, EffectRow] = {}
         self.state: dict[str | None, dict[Any, str]] = {}
-        self.documents: dict[tuple[str | None, str | None], dict[Any, Row]] = {}
-        self.artifacts: dict[str | None, Row] = {}
+        self.documents: dict[tuple[str | None, str | None], dict[Any, StoredDocument]] = {}
+        self.artifacts: dict[str | None, ArtifactRow] = {}
         self.artifact_ids: dict[str | None, list[str]] = {}
-        self.revisions: dict[str | None, Row] = {}
+        self.revisions: dict[str | None, RevisionRow] = {}
         self.chats: dict[str, ChatData] = {}
 
     def live_chat(self, scope_id: str) -> ChatData | None:
         chat = self.chats.get(scope_id)
         return chat if chat and chat.row["agent"] else None
 
-    def binds_to_unknown_scope(self, columns: Any) -> bool:
+    def binds_to_unknown_scope(self, columns: RunColumns | CheckpointRow) -> bool:
         scope_id = columns.get("conversation_scope_id")
         return scope_id is not None and self.live_chat(scope_id) is None
 
 
-class MemoryRole(Role):
+class HoldsData:
     def __init__(self, data: Data) -> None:
         self._data = data
+
+
+class MemoryRepository(HoldsData, Repository):
+    def __init__(self, data: Data) -> None:
+        super().__init__(data)
         self._clock = data.clock
         self._hints = data.hints
 

@@ -2,16 +2,16 @@
 
 from datetime import datetime
 
-from chamvi_store_db.memory.base import MemoryRole, locked
+from chamvi_store_db.memory.base import MemoryRepository, locked
 from chamvi_store_db.memory.expiry import live, purge
 from chamvi_store_db.records.data import IdempotencyClaim
 from chamvi_store_db.repositories.idempotency import Idempotency
-from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.rows.idempotency import KeyRow
 
 
-class MemoryIdempotencyRepository(MemoryRole, Idempotency):
+class MemoryIdempotencyRepository(MemoryRepository, Idempotency):
     @locked
-    def _claim(self, row: Row, now: datetime) -> IdempotencyClaim:
+    def _claim(self, row: KeyRow, now: datetime) -> IdempotencyClaim:
         if first := live(self._data.keys, row["digest"], now):
             return IdempotencyClaim(False, first["run_id"])
         self._data.keys[row["digest"]] = row

@@ -2,21 +2,21 @@
 
 from datetime import datetime
 
-from chamvi_store_db.memory.base import MemoryRole, locked
+from chamvi_store_db.memory.base import MemoryRepository, locked
 from chamvi_store_db.memory.expiry import live, purge
 from chamvi_store_db.repositories.locks import Locks
-from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.rows.locks import LockRow
 
 
-class MemoryLockRepository(MemoryRole, Locks):
+class MemoryLockRepository(MemoryRepository, Locks):
     @locked
-    def _acquire(self, row: Row, now: datetime) -> bool:
+    def _acquire(self, row: LockRow, now: datetime) -> bool:
         if free := not live(self._data.locks, row["key"], now):
             self._data.locks[row["key"]] = row
         return free
 
     @locked
-    def _renew(self, row: Row, now: datetime) -> bool:
+    def _renew(self, row: LockRow, now: datetime) -> bool:
         held = live(self._data.locks, row["key"], now)
         if own := held is not None and held["owner"] == row["owner"]:
             self._data.locks[row["key"]] = row

@@ -3,19 +3,24 @@
 from datetime import datetime
 from typing import Any
 
-from chamvi_store_db.memory.base import locked
-from chamvi_store_db.memory.conversations.locked_chat import MemoryChatAccess
+from chamvi_store_db.memory.base import Data, MemoryRepository, locked
+from chamvi_store_db.memory.conversations.locked_chat import MemoryChatTable
 from chamvi_store_db.records.runs import TERMINAL
 from chamvi_store_db.repositories.retention import Retention
-from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.rows.effects import EffectRow
+from chamvi_store_db.rows.idempotency import KeyRow
 
 
-def _drop_linked(table: dict[Any, Row], ids: set[str]) -> None:
+def _drop_linked(table: dict[Any, EffectRow] | dict[Any, KeyRow], ids: set[str]) -> None:
     for key in [key for key, row in table.items() if row["run_id"] in ids]:
         del table[key]
 
 
-class MemoryRetention(MemoryChatAccess, Retention):
+class MemoryRetention(MemoryRepository, Retention):
+    def __init__(self, data: Data) -> None:
+        super().__init__(data)
+        self._chats = MemoryChatTable(data)
+
     @locked
     def _purge(self, before: datetime, agent: str | None, dry_run: bool) -> int:
         data, now = self._data, self._now()

@@ -5,16 +5,17 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator
 from datetime import datetime
 from itertools import takewhile
+from operator import itemgetter
 from typing import Any
 
 from chamvi_store_db.records.runs import UNFINISHED
-from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.rows.runs import RunRow
 
 Entry = tuple[Any, ...]
-_ORDERING = ("agent", "status", "concurrency_key", "created_at", "available_at")
+_ordering = itemgetter("agent", "status", "concurrency_key", "created_at", "available_at")
 
 
-def _due_order(row: Row) -> tuple[datetime, str]:
+def _due_order(row: RunRow) -> tuple[datetime, str]:
     return row["available_at"] or row["created_at"], row["id"]
 
 
@@ -25,19 +26,19 @@ def _place(entries: list[Entry], entry: Entry, present: bool) -> None:
         del entries[bisect_left(entries, entry)]
 
 
-class RunTable:
+class RunIndex:
     """Rows are replaced and never changed, so one can be decoded after the lock is gone."""
 
     def __init__(self) -> None:
-        self.rows: dict[str | None, Row] = {}
+        self.rows: dict[str | None, RunRow] = {}
         self.by_age: list[Entry] = []
         self._ready: list[Entry] = []
         self._timed: list[Entry] = []
-        self._lines: dict[tuple[str, str], list[Entry]] = {}
+        self._lines: dict[tuple[str, str | None], list[Entry]] = {}
 
-    def put(self, row: Row) -> Row:
+    def put(self, row: RunRow) -> RunRow:
         old = self.rows.get(row["id"])
-        reorder = old is None or any(old[column] != row[column] for column in _ORDERING)
+        reorder = old is None or _ordering(old) != _ordering(row)
         if old and reorder:
             self._index(old, present=False)
         self.rows[row["id"]] = row
@@ -49,17 +50,17 @@ class RunTable:
         self._index(self.rows[id], present=False)
         del self.rows[id]
 
-    def candidates(self, now: datetime) -> Iterator[Row]:
+    def candidates(self, now: datetime) -> Iterator[RunRow]:
         """The runs whose time has come, longest due first. Of a line, only the first can be queued."""
         timed = takewhile(lambda entry: entry[0] <= now, self._timed)
         return (self.rows[id] for _, id in heapq.merge(self._ready, timed))
 
-    def active_beside(self, row: Row) -> list[Row]:
+    def active_beside(self, row: RunRow) -> list[RunRow]:
         """The active runs with this run's concurrency key, oldest first."""
         line = self._lines[row["agent"], row["concurrency_key"]]
         return [self.rows[id] for _, _, id in takewhile(lambda entry: not entry[0], line)]
 
-    def _index(self, row: Row, *, present: bool) -> None:
+    def _index(self, row: RunRow, *, present: bool) -> None:
         _place(self.by_age, (row["created_at"], row["id"]), present)
         if row["status"] not in UNFINISHED:
             return
@@ -78,7 +79,7 @@ class RunTable:
         if line and line[0][0]:
             self._offer(self.rows[line[0][2]], present)
 
-    def _offer(self, row: Row, present: bool) -> None:
+    def _offer(self, row: RunRow, present: bool) -> None:
         if row["available_at"] is not None:
             _place(self._timed, _due_order(row), present)
         elif row["status"] != "waiting":

@@ -1,17 +1,12 @@
 """`state` in memory."""
 
-from chamvi_store_db.memory.base import MemoryRole, locked
+from chamvi_store_db.memory.base import MemoryRepository, StoredDocument, locked
 from chamvi_store_db.repositories.state import Pairs, State
 from chamvi_store_db.rows.document_index import Filter
-from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.rows.state import DocumentRow
 
 
-def _matches(row: Row, wanted: Filter) -> bool:
-    names = row["field_names"]
-    return names is not None and row["fields"].issuperset(wanted.fields) and names.isdisjoint(wanted.absent)
-
-
-class MemoryStateRepository(MemoryRole, State):
+class MemoryStateRepository(MemoryRepository, State):
     def _set(self, agent: str, key: str, text: str) -> None:
         self._set_many(agent, {key: text})
 
@@ -37,10 +32,10 @@ class MemoryStateRepository(MemoryRole, State):
         return self._get_many(agent, sorted(self._data.state.get(agent, ()))[offset:][:limit])
 
     @locked
-    def _upsert_document(self, row: Row) -> None:
+    def _upsert_document(self, row: DocumentRow) -> None:
         names = row["field_names"]
-        sets = {"fields": set(row["fields"]), "field_names": None if names is None else set(names)}
-        self._data.documents.setdefault((row["agent"], row["collection"]), {})[row["id"]] = row | sets
+        document = StoredDocument(row["doc"], set(row["fields"]), None if names is None else set(names))
+        self._data.documents.setdefault((row["agent"], row["collection"]), {})[row["id"]] = document
 
     @locked
     def _delete_document(self, agent: str | None, collection: str | None, id: str | None) -> None:
@@ -51,5 +46,5 @@ class MemoryStateRepository(MemoryRole, State):
         self, agent: str | None, collection: str | None, wanted: Filter | None, limit: int
     ) -> Pairs:
         rows = self._data.documents.get((agent, collection), {})
-        ids = sorted(id for id, row in rows.items() if wanted is None or _matches(row, wanted))
-        return [(id, rows[id]["doc"]) for id in ids[:limit]]
+        ids = sorted(id for id, row in rows.items() if wanted is None or row.matches(wanted))
+        return [(id, rows[id].text) for id in ids[:limit]]

@@ -41,4 +41,4 @@ def pending(engine: Engine, schema: str | None) -> list[str]:
 
     schema = limits.schema_name(schema)
     with catalog.transaction(engine) as connection:
-        return runner.pending(catalog.survey(connection, schema))
+        return runner.pending(catalog.schema_state(connection, schema))

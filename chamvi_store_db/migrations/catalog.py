@@ -26,7 +26,7 @@ _TABLES = text("""
 
 
 @dataclass(frozen=True)
-class Survey:
+class SchemaState:
     """What a schema holds of the store. `schema` is `None` if none was named and no table was found."""
 
     schema: str | None
@@ -71,9 +71,9 @@ def transaction(engine: Engine) -> Iterator[Connection]:
             yield connection
 
 
-def survey(connection: Connection, schema: str | None) -> Survey:
+def schema_state(connection: Connection, schema: str | None) -> SchemaState:
     schema, tables = connection.execute(_TABLES, {"schema": schema}).first() or (schema, [])
     revision = None
     if VERSION_TABLE in tables:
         revision = connection.scalar(select(table(VERSION_TABLE, column("version_num"), schema=schema)))
-    return Survey(schema, tables, revision)
+    return SchemaState(schema, tables, revision)

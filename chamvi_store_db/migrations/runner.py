@@ -18,7 +18,7 @@ from sqlalchemy.schema import CreateSchema
 
 from chamvi_store_db.errors import SchemaError, quoted
 from chamvi_store_db.migrations import MIGRATION_LOCK_NAME, VERSION_TABLE
-from chamvi_store_db.migrations.catalog import NOT_UTF8, Survey, survey
+from chamvi_store_db.migrations.catalog import NOT_UTF8, SchemaState, schema_state
 
 log = logging.getLogger("chamvi_store_db.migrations")
 
@@ -39,7 +39,7 @@ def history() -> tuple[str, ...]:
     return tuple(script.revision for script in _scripts().walk_revisions())[::-1]
 
 
-def pending(found: Survey) -> list[str]:
+def pending(found: SchemaState) -> list[str]:
     """Nothing for a revision that this release does not know: a newer release made it."""
     known = [None, *history()]
     return list(history()[known.index(found.revision) :]) if found.revision in known else []
@@ -47,7 +47,7 @@ def pending(found: Survey) -> list[str]:
 
 def prepare_upgrade(connection: Connection, schema: str | None) -> list[str]:
     """The pending revisions. If there are any, the transaction holds the lock and has entered the schema."""
-    found = survey(connection, schema)
+    found = schema_state(connection, schema)
     if pending(found):  # a current schema needs neither the lock nor the right to change it
         found = lock(connection, schema)
     if found.revision not in (None, *history()):
@@ -58,8 +58,8 @@ def prepare_upgrade(connection: Connection, schema: str | None) -> list[str]:
     return pending(found)
 
 
-def lock(connection: Connection, schema: str | None) -> Survey:
-    """Take the migration lock until the transaction ends, and survey the schema under it."""
+def lock(connection: Connection, schema: str | None) -> SchemaState:
+    """Take the migration lock until the transaction ends, and look at the schema under it."""
     encoding = connection.scalar(select(func.current_setting("server_encoding")))
     if encoding != "UTF8":
         raise SchemaError(NOT_UTF8.format(encoding))
@@ -71,7 +71,7 @@ def lock(connection: Connection, schema: str | None) -> Survey:
         connection.execute(text("SET LOCAL lock_timeout = 0"))
         connection.execute(select(func.pg_advisory_xact_lock(_LOCK_KEY)))
         connection.execute(select(func.set_config("lock_timeout", lock_timeout, True)))
-    return survey(connection, schema)
+    return schema_state(connection, schema)
 
 
 def enter(connection: Connection, schema: str | None, *, create: bool = True) -> None:

@@ -18,11 +18,16 @@ class RunStatus(StrEnum):
     CANCELLED = "cancelled"
 
 
-ACTIVE: Final = ("running", "waiting", "interrupted")
-"""The statuses in which a run occupies its concurrency key."""
-UNFINISHED: Final = ("queued", *ACTIVE)
-TERMINAL: Final = ("completed", "failed", "cancelled")
+TerminalStatus = Literal["completed", "failed", "cancelled"]
+Status = RunStatus | Literal["queued", "running", "waiting", "interrupted"] | TerminalStatus
+"""A status as a caller may write it."""
 
+ACTIVE: Final[tuple[Status, ...]] = ("running", "waiting", "interrupted")
+"""The statuses in which a run occupies its concurrency key."""
+UNFINISHED: Final[tuple[Status, ...]] = ("queued", *ACTIVE)
+TERMINAL: Final[tuple[TerminalStatus, ...]] = ("completed", "failed", "cancelled")
+
+StepKind = Literal["llm", "tool", "wait"]
 Order = Literal["asc", "desc"]
 
 
@@ -132,7 +137,7 @@ class Claim:
 class Run:
     id: str
     agent: str
-    status: RunStatus | str
+    status: Status
     trigger: Trigger
     usage: Usage = Usage()
     created_at: datetime
@@ -157,7 +162,7 @@ class RunChanges(TypedDict, total=False):
     """The keywords of `runs.update`: every field of `Run` but `id`."""
 
     agent: str
-    status: RunStatus | str
+    status: Status
     trigger: Trigger
     usage: Usage
     created_at: datetime
@@ -182,7 +187,7 @@ class RunChanges(TypedDict, total=False):
 class Step:
     run_id: str
     index: int
-    kind: Literal["llm", "tool", "wait"]
+    kind: StepKind
     started_at: datetime
     finished_at: datetime
     name: str | None = None

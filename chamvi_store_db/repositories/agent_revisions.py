@@ -5,12 +5,11 @@ from abc import abstractmethod
 from chamvi_store_db import limits
 from chamvi_store_db.protocols import AgentRevisionRepository
 from chamvi_store_db.records.data import AgentRevision
-from chamvi_store_db.repositories.base import Role
-from chamvi_store_db.rows.agent_revisions import revision_row, to_revision
-from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.repositories.base import Repository
+from chamvi_store_db.rows.agent_revisions import RevisionRow, revision_row, to_revision
 
 
-class AgentRevisions(Role, AgentRevisionRepository):
+class AgentRevisions(Repository, AgentRevisionRepository):
     def save(self, revision: AgentRevision) -> None:
         """Replaces the agent's revision."""
         self._save(revision_row(revision))
@@ -27,13 +26,13 @@ class AgentRevisions(Role, AgentRevisionRepository):
         return [to_revision(row) for row in self._list()]
 
     @abstractmethod
-    def _save(self, row: Row) -> None: ...
+    def _save(self, row: RevisionRow) -> None: ...
 
     @abstractmethod
-    def _get(self, agent: str | None) -> Row | None: ...
+    def _get(self, agent: str | None) -> RevisionRow | None: ...
 
     @abstractmethod
     def _delete(self, agent: str | None) -> None: ...
 
     @abstractmethod
-    def _list(self) -> list[Row]: ...
+    def _list(self) -> list[RevisionRow]: ...

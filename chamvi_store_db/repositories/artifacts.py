@@ -1,21 +1,16 @@
 """`store.artifacts`."""
 
 from abc import abstractmethod
-from typing import Final
 
 from chamvi_store_db import limits
 from chamvi_store_db.errors import InvalidRunStateError, quoted
 from chamvi_store_db.protocols import ArtifactRepository, Bytes
 from chamvi_store_db.records.runs import Artifact
-from chamvi_store_db.repositories.base import Role
-from chamvi_store_db.rows.artifacts import artifact_row, to_artifact
-from chamvi_store_db.rows.runs import Row
-
-REPLACED: Final = ("media_type", "filename", "size", "data")
-"""What `save` replaces in an artifact that exists."""
+from chamvi_store_db.repositories.base import Repository
+from chamvi_store_db.rows.artifacts import ArtifactRow, artifact_row, to_artifact
 
 
-class Artifacts(Role, ArtifactRepository):
+class Artifacts(Repository, ArtifactRepository):
     def insert(self, artifact: Artifact, data: Bytes) -> bool:
         """`False`, keeping what is stored, if the id exists. The run need not exist yet."""
         return self._insert(artifact_row(artifact, data))
@@ -42,17 +37,17 @@ class Artifacts(Role, ArtifactRepository):
         return self._read(limits.lookup(id, "id", limits.ID))
 
     @abstractmethod
-    def _insert(self, row: Row) -> bool: ...
+    def _insert(self, row: ArtifactRow) -> bool: ...
 
     @abstractmethod
-    def _save(self, row: Row) -> Row | None:
-        """`None` if the id is another run's."""
+    def _save(self, row: ArtifactRow) -> ArtifactRow | None:
+        """An artifact that exists keeps its agent and `created_at`. `None` if the id is another run's."""
 
     @abstractmethod
-    def _get(self, id: str | None) -> Row | None: ...
+    def _get(self, id: str | None) -> ArtifactRow | None: ...
 
     @abstractmethod
-    def _list(self, run_id: str | None) -> list[Row]: ...
+    def _list(self, run_id: str | None) -> list[ArtifactRow]: ...
 
     @abstractmethod
     def _read(self, id: str | None) -> bytes | None: ...

@@ -12,7 +12,7 @@ from chamvi_store_db.transcripts.hints import Hints
 T = TypeVar("T")
 
 
-class Role(ABC):
+class Repository(ABC):
     _clock: Clock
     _hints: Hints
 

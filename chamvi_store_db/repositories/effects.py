@@ -6,36 +6,28 @@ from typing import Any
 from chamvi_store_db import limits, values
 from chamvi_store_db.protocols import EffectRepository
 from chamvi_store_db.records.data import Effect
-from chamvi_store_db.repositories.base import Role
-from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.repositories.base import Repository
+from chamvi_store_db.rows.effects import EffectRow, effect_row
 
 
-def _row(key: object, result: object, run_id: object) -> Row:
-    return {
-        "key": limits.text(key, "key", limits.KEY),
-        "run_id": limits.optional_text(run_id, "run_id", limits.ID),
-        "result": values.encode(result, "result"),
-    }
-
-
-class Effects(Role, EffectRepository):
+class Effects(Repository, EffectRepository):
     def save(self, key: str, result: Any, *, run_id: str | None = None) -> None:
         """The last write wins. With `run_id`, retention removes the effect with that run."""
-        self._save(_row(key, result, run_id))
+        self._save(effect_row(key, result, run_id))
 
     def insert(self, key: str, result: Any, *, run_id: str | None = None) -> bool:
         """The first write wins, atomically, so it can mark an intent before an outside call."""
-        return self._insert(_row(key, result, run_id))
+        return self._insert(effect_row(key, result, run_id))
 
     def find_one(self, key: str) -> Effect | None:
         text = self._get(limits.lookup(key, "key", limits.KEY))
         return None if text is None else Effect(values.decode(text))
 
     @abstractmethod
-    def _save(self, row: Row) -> None: ...
+    def _save(self, row: EffectRow) -> None: ...
 
     @abstractmethod
-    def _insert(self, row: Row) -> bool: ...
+    def _insert(self, row: EffectRow) -> bool: ...
 
     @abstractmethod
     def _get(self, key: str | None) -> values.Text | None: ...

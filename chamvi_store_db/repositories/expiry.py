@@ -4,10 +4,10 @@ from abc import abstractmethod
 from datetime import datetime
 
 from chamvi_store_db import limits
-from chamvi_store_db.repositories.base import Role
+from chamvi_store_db.repositories.base import Repository
 
 
-class Expiring(Role):
+class Expiring(Repository):
     def purge_expired(self, now: datetime | None = None, *, dry_run: bool = False) -> int:
         """Deletes what has expired by `now`, or by the clock, in short batches. Returns how many."""
         return self._purge(self._now() if now is None else limits.moment(now, "now"), dry_run)

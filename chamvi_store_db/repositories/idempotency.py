@@ -6,8 +6,7 @@ from datetime import datetime, timedelta
 from chamvi_store_db.protocols import IdempotencyRepository
 from chamvi_store_db.records.data import IdempotencyClaim
 from chamvi_store_db.repositories.expiry import Expiring
-from chamvi_store_db.rows.idempotency import key_row
-from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.rows.idempotency import KeyRow, key_row
 
 
 class Idempotency(Expiring, IdempotencyRepository):
@@ -17,4 +16,4 @@ class Idempotency(Expiring, IdempotencyRepository):
         return self._claim(key_row(scope, key, run_id, now, ttl), now)
 
     @abstractmethod
-    def _claim(self, row: Row, now: datetime) -> IdempotencyClaim: ...
+    def _claim(self, row: KeyRow, now: datetime) -> IdempotencyClaim: ...

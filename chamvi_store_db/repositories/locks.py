@@ -6,37 +6,29 @@ from datetime import datetime, timedelta
 from chamvi_store_db import limits
 from chamvi_store_db.protocols import LockRepository
 from chamvi_store_db.repositories.expiry import Expiring
-from chamvi_store_db.rows.runs import Row
-
-
-def _lock(key: object, owner: object, now: datetime, ttl: object) -> Row:
-    return {
-        "key": limits.text(key, "key", limits.KEY),
-        "owner": limits.text(owner, "owner", limits.NAME),
-        "expires_at": limits.deadline(now, ttl, "ttl"),
-    }
+from chamvi_store_db.rows.locks import LockRow, lock_row
 
 
 class Locks(Expiring, LockRepository):
     def acquire(self, key: str, owner: str, ttl: timedelta) -> bool:
         """Wins if nobody holds the lock, `owner` included."""
         now = self._now()
-        return self._acquire(_lock(key, owner, now, ttl), now)
+        return self._acquire(lock_row(key, owner, now, ttl), now)
 
     def renew(self, key: str, owner: str, ttl: timedelta) -> bool:
         """Moves the expiry of `owner`'s live lock to now + `ttl`."""
         now = self._now()
-        return self._renew(_lock(key, owner, now, ttl), now)
+        return self._renew(lock_row(key, owner, now, ttl), now)
 
     def release(self, key: str, owner: str) -> None:
         """Does nothing unless `owner` holds the lock."""
         self._release(limits.lookup(key, "key", limits.KEY), limits.lookup(owner, "owner", limits.NAME))
 
     @abstractmethod
-    def _acquire(self, row: Row, now: datetime) -> bool: ...
+    def _acquire(self, row: LockRow, now: datetime) -> bool: ...
 
     @abstractmethod
-    def _renew(self, row: Row, now: datetime) -> bool: ...
+    def _renew(self, row: LockRow, now: datetime) -> bool: ...
 
     @abstractmethod
     def _release(self, key: str | None, owner: str | None) -> None: ...

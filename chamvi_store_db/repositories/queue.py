@@ -19,48 +19,61 @@ from chamvi_store_db.records.runs import (
     Progress,
     Run,
     RunError,
+    RunStatus,
     Step,
+    TerminalStatus,
     Usage,
     WaitPoint,
 )
-from chamvi_store_db.repositories.checkpoints import CheckpointAccess
-from chamvi_store_db.repositories.runs import RunAccess
-from chamvi_store_db.rows.checkpoints import checkpoint_row
-from chamvi_store_db.rows.conversation_checks import unknown_scope
-from chamvi_store_db.rows.guards import Branch, Change, Test, passes, refusal
-from chamvi_store_db.rows.idempotency import key_row
-from chamvi_store_db.rows.runs import Row, run_columns, run_row, to_run
-from chamvi_store_db.rows.steps import step_row
-from chamvi_store_db.rows.times import utc
+from chamvi_store_db.repositories.base import Repository
+from chamvi_store_db.repositories.checkpoints import CheckpointWriter
+from chamvi_store_db.repositories.runs import RunTable
+from chamvi_store_db.rows.checkpoints import CheckpointRow, checkpoint_row
+from chamvi_store_db.rows.guards import Branch, Change, Condition, passes, refusal
+from chamvi_store_db.rows.idempotency import KeyRow, key_row
+from chamvi_store_db.rows.runs import RunColumns, RunRow, run_columns, run_row, to_run
+from chamvi_store_db.rows.steps import StepRow, step_row
 from chamvi_store_db.transcripts.deltas import Delta
 
-STARTED: Final = {"status": "running", "available_at": None, "in_backlog": False}
+STARTED: Final[RunColumns] = {"status": "running", "available_at": None, "in_backlog": False}
 """What `claim_next` sets, beside the claim, the times and `attempts`."""
-ADVANCED: Final = {"waiting": None, "approval_id": None, "answer": None, "attempts": 0}
+ADVANCED: Final[RunColumns] = {"waiting": None, "approval_id": None, "answer": None, "attempts": 0}
 """What `record_progress` sets when it saves a first or a later checkpoint."""
 
-_UNCLAIMED: Final = {"claim_owner": None, "claim_expires_at": None}
-_ENDED: Final = {
+_UNCLAIMED: Final[RunColumns] = {"claim_owner": None, "claim_expires_at": None}
+_ENDED: Final[RunColumns] = {
     **_UNCLAIMED,
-    **dict.fromkeys(("waiting", "approval_id", "answer", "available_at", "output", "error")),
-    **dict.fromkeys(("holds_key", "in_backlog"), False),
+    "waiting": None,
+    "approval_id": None,
+    "answer": None,
+    "available_at": None,
+    "output": None,
+    "error": None,
+    "holds_key": False,
+    "in_backlog": False,
 }
 
 
-class Turn(NamedTuple):
+class ProgressWrite(NamedTuple):
     """What one `record_progress` writes, all or nothing."""
 
     run_id: str
     change: Change
-    steps: list[Row]
-    checkpoint: Row | None
+    steps: list[StepRow]
+    checkpoint: CheckpointRow | None
 
 
-def _ending(status: str, now: datetime) -> Row:
+class Recorded(NamedTuple):
+    progress: Progress
+    saved: bool
+    """False for a write with no checkpoint, or with one older than the stored one."""
+
+
+def _ending(status: str, now: datetime) -> RunColumns:
     return {**_ENDED, "status": status, "finished_at": now}
 
 
-def _fence(run: Run) -> tuple[str, tuple[Test, ...]]:
+def _fence(run: Run) -> tuple[str, tuple[Condition, ...]]:
     limits.instance(run, Run, "run")
     if not isinstance(run.claim, Claim):
         raise invalid("run", "has no claim; pass the run that queue.claim_next() returned")
@@ -84,7 +97,10 @@ def _default_scope(run: Run) -> str:
     return scope
 
 
-class Queue(RunAccess, CheckpointAccess):
+class Queue(Repository):
+    _runs: RunTable
+    _writer: CheckpointWriter
+
     def enqueue(
         self,
         run: Run,
@@ -109,14 +125,9 @@ class Queue(RunAccess, CheckpointAccess):
         scope = limits.optional_text(scope, "scope", limits.SCOPE)
         key = run.trigger.idempotency_key if key is None else key
         if key is None or key == "":  # as a key, a missing header would make all such runs duplicates
-            inserted = self._insert(row)
-            claim = None if inserted is None else IdempotencyClaim(inserted, row["id"])
-        else:
-            scope = _default_scope(run) if scope is None else scope
-            claim = self._enqueue(row, key_row(scope, key, run.id, now, ttl), now)
-        if claim is None:
-            raise unknown_scope()
-        return claim
+            return IdempotencyClaim(self._runs.insert(row), row["id"])
+        scope = _default_scope(run) if scope is None else scope
+        return self._enqueue(row, key_row(scope, key, run.id, now, ttl), now)
 
     def claim_next(
         self, worker: str, ttl: timedelta, *, agent: str | Collection[str] | None = None, limit: int = 1
@@ -145,7 +156,7 @@ class Queue(RunAccess, CheckpointAccess):
         usage: Usage | None = None,
         renew: timedelta | None = None,
     ) -> Progress:
-        """Stores one turn, all or nothing, behind the fence. With `renew` alone it is a heartbeat."""
+        """Stores a run's progress, all or nothing, behind the fence. With `renew` alone it is a heartbeat."""
         (id, guard), now = _fence(run), self._now()
         columns = {} if usage is None else run_columns({"usage": usage})
         columns["updated_at"] = now
@@ -159,25 +170,29 @@ class Queue(RunAccess, CheckpointAccess):
             size = limits.call_size((row["input"], row["output"], row["error"]), "steps", size)
             step_rows.append(row)
 
+        write = ProgressWrite(id, Change(guard, columns), step_rows, None)
         if checkpoint is None:
-            result = self._record(Turn(id, Change(guard, columns), step_rows, None), None)
-        else:
-            row = checkpoint_row(checkpoint)
-            if row["run_id"] != id:
-                raise invalid("checkpoint", "must belong to the run")
-            turn = Turn(id, Change(guard, columns), step_rows, row)
-            result = self._save(row, checkpoint, lambda delta: self._record(turn, delta))
-        if result is None:
-            stored = self._get(id)
-            if checkpoint and stored and passes(stored, guard) and (error := self._refusal(row, checkpoint)):
-                raise error
-            raise refusal(id, guard, stored)
-        return Progress(bool(result["cancel_requested"]), utc(result["claim_expires_at"]))
+            if recorded := self._record(write, None):
+                return recorded.progress
+            raise refusal(id, guard, self._runs.get(id))
+
+        head = checkpoint_row(checkpoint)
+        if head["run_id"] != id:
+            raise invalid("checkpoint", "must belong to the run")
+        for delta in self._writer.deltas(head, checkpoint):
+            if recorded := self._record(write._replace(checkpoint=head), delta):
+                if recorded.saved:
+                    self._hints.put(id, delta.hint)
+                return recorded.progress
+        stored = self._runs.get(id)
+        if stored and passes(stored, guard) and (error := self._writer.refusal(head, checkpoint)):
+            raise error
+        raise refusal(id, guard, stored)
 
     def release(self, run: Run, *, delay: timedelta | None = None) -> Run:
         """Hands the run back, for a drain or, with `delay`, a backoff. A requested cancel ends it."""
         now = self._now()
-        columns: Row = {"status": "interrupted"}
+        columns: RunColumns = {"status": "interrupted"}
         if delay is None:
             columns["attempts"] = 0
         else:
@@ -195,7 +210,14 @@ class Queue(RunAccess, CheckpointAccess):
         )
         return self._hand_back(run, {**columns, "attempts": 0}, self._now())
 
-    def finish(self, run: Run, status: str, *, output: Any = None, error: RunError | None = None) -> Run:
+    def finish(
+        self,
+        run: Run,
+        status: TerminalStatus | RunStatus,
+        *,
+        output: Any = None,
+        error: RunError | None = None,
+    ) -> Run:
         """Ends the run as completed, failed or cancelled, whether or not a cancel was requested."""
         now = self._now()
         ending = _ending(limits.choice(status, "status", TERMINAL), now)
@@ -206,7 +228,7 @@ class Queue(RunAccess, CheckpointAccess):
         if answer is None:
             raise invalid("answer", "cannot be None, which is how a worker sees a timeout")
         now = self._now()
-        guard: tuple[Test, ...] = (
+        guard: tuple[Condition, ...] = (
             ("status", "in", ("waiting",)),
             ("approval_id", "is", limits.lookup(approval_id, "approval_id", limits.NAME)),
             ("available_at", "unset or after", now),
@@ -214,43 +236,43 @@ class Queue(RunAccess, CheckpointAccess):
         columns = run_columns(
             {"status": "interrupted", "answer": answer, "available_at": None, "updated_at": now}
         )
-        if row := self._change(limits.lookup(run_id, "run_id", limits.ID), Change(guard, columns)):
+        if row := self._runs.change(limits.lookup(run_id, "run_id", limits.ID), Change(guard, columns)):
             return to_run(row)
-        raise refusal(run_id, guard, self._get_or_fail(run_id))
+        raise refusal(run_id, guard, self._runs.get_or_fail(run_id))
 
     def cancel(self, run_id: str) -> Run:
         """Asks a live worker to stop, or ends any other unfinished run at once."""
         id, now = limits.lookup(run_id, "run_id", limits.ID), self._now()
-        working: tuple[Test, ...] = (("status", "in", ("running",)), ("claim_expires_at", "after", now))
+        working: tuple[Condition, ...] = (("status", "in", ("running",)), ("claim_expires_at", "after", now))
         branch = Branch(working, {"cancel_requested": True}, _ending("cancelled", now))
         change = Change((("status", "in", UNFINISHED),), {"updated_at": now}, branch)
-        while not (row := self._change(id, change)):
-            row = self._get_or_fail(run_id)
+        while not (row := self._runs.change(id, change)):
+            row = self._runs.get_or_fail(run_id)
             if row["status"] in TERMINAL:  # otherwise it was inserted or revived between the two looks
                 break
         return to_run(row)
 
-    def _hand_back(self, run: Run, columns: Row, now: datetime) -> Run:
+    def _hand_back(self, run: Run, columns: RunColumns, now: datetime) -> Run:
         # The backend takes the branch under the row's lock, so a cancel at the same moment is not lost.
         branch = Branch((("cancel_requested", "is", True),), _ending("cancelled", now), columns)
         return self._fenced(run, _UNCLAIMED, now, branch)
 
-    def _fenced(self, run: Run, columns: Row, now: datetime, branch: Branch | None = None) -> Run:
+    def _fenced(self, run: Run, columns: RunColumns, now: datetime, branch: Branch | None = None) -> Run:
         id, guard = _fence(run)
         self._hints.let_go(id)
-        if row := self._change(id, Change(guard, {**columns, "updated_at": now}, branch)):
+        if row := self._runs.change(id, Change(guard, {**columns, "updated_at": now}, branch)):
             return to_run(row)
-        raise refusal(id, guard, self._get(id))
+        raise refusal(id, guard, self._runs.get(id))
 
     @abstractmethod
-    def _enqueue(self, row: Row, key: Row, now: datetime) -> IdempotencyClaim | None:
-        """`None` if the run's scope is unknown."""
+    def _enqueue(self, row: RunRow, key: KeyRow, now: datetime) -> IdempotencyClaim:
+        """Raises `unknown_scope()`, with nothing written."""
 
     @abstractmethod
     def _claim_next(
         self, owner: str, now: datetime, expires_at: datetime, agents: list[str] | None, limit: int
-    ) -> list[Row]: ...
+    ) -> list[RunRow]: ...
 
     @abstractmethod
-    def _record(self, turn: Turn, delta: Delta | None) -> Row | None:
-        """`cancel_requested`, `claim_expires_at` and, with a checkpoint, `saved`. `None` if refused."""
+    def _record(self, write: ProgressWrite, delta: Delta | None) -> Recorded | None:
+        """`None`, with nothing written, if the fence or the checkpoint refuses."""

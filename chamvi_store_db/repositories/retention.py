@@ -8,7 +8,8 @@ from chamvi_store_db import limits
 from chamvi_store_db.errors import InvalidRunStateError, quoted
 from chamvi_store_db.records.conversations import ConversationIdentity
 from chamvi_store_db.records.runs import TERMINAL
-from chamvi_store_db.repositories.conversations.locked_chat import ChatAccess
+from chamvi_store_db.repositories.base import Repository
+from chamvi_store_db.repositories.conversations.locked_chat import ChatTable
 from chamvi_store_db.rows import conversation_checks as checks
 from chamvi_store_db.rows import conversation_ids as hashes
 
@@ -21,7 +22,9 @@ def _require_finished(statuses: dict[str, str]) -> None:
             )
 
 
-class Retention(ChatAccess):
+class Retention(Repository):
+    _chats: ChatTable
+
     def purge_finished(self, before: datetime, *, agent: str | None = None, dry_run: bool = False) -> int:
         """Deletes the runs that ended before then, with all that is theirs, in short batches.
 
@@ -53,7 +56,7 @@ class Retention(ChatAccess):
         scope_id = hashes.digest(checks.identity(identity))
 
         def work(repository: Self) -> int:
-            chat = repository._lock_chat(scope_id, "exclusive")
+            chat = repository._chats.lock(scope_id, "exclusive")
             if chat is None or chat.erased:
                 return 0
             if chat.owner is not None:

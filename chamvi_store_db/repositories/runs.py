@@ -1,6 +1,6 @@
 """`store.runs`."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from datetime import datetime, timedelta
 from typing import NamedTuple, Unpack
 
@@ -9,10 +9,10 @@ from chamvi_store_db.errors import RunNotFoundError
 from chamvi_store_db.protocols import RunRepository, Statuses
 from chamvi_store_db.records.data import Page
 from chamvi_store_db.records.runs import ACTIVE, Order, Run, RunChanges
-from chamvi_store_db.repositories.base import Role
+from chamvi_store_db.repositories.base import Repository
 from chamvi_store_db.rows.conversation_checks import unknown_scope
-from chamvi_store_db.rows.guards import Change, Test, passes, refusal
-from chamvi_store_db.rows.runs import STATUSES, Row, run_columns, run_row, to_run
+from chamvi_store_db.rows.guards import Change, Condition, passes, refusal
+from chamvi_store_db.rows.runs import STATUSES, RunColumns, RunRow, run_columns, run_row, to_run
 
 
 class RunQuery(NamedTuple):
@@ -25,25 +25,25 @@ class RunQuery(NamedTuple):
     after: tuple[datetime, str] | None = None
 
 
-class RunAccess(Role):
-    """Inserting, reading and changing one run, which `runs` and `queue` share."""
+class RunTable(ABC):
+    """Inserts, reads and changes runs. `runs` and `queue` each hold one."""
 
     @abstractmethod
-    def _insert(self, row: Row) -> bool | None:
-        """Whether the run is new, or `None` if its scope is unknown."""
+    def insert(self, row: RunRow) -> bool:
+        """Whether the run is new. Raises `unknown_scope()`, with nothing written."""
 
     @abstractmethod
-    def _get(self, id: str | None) -> Row | None: ...
+    def get(self, id: str | None) -> RunRow | None: ...
 
     @abstractmethod
-    def _change(self, id: str | None, change: Change, *, whole: bool = True) -> Row | None:
+    def change(self, id: str | None, change: Change, *, whole: bool = True) -> RunRow | None:
         """The changed run, or `None` if it is unknown, fails the guard or would get an unknown scope.
 
         Unless `whole`, the row may hold only its id.
         """
 
-    def _get_or_fail(self, id: str) -> Row:
-        if (row := self._get(run_id(id))) is None:
+    def get_or_fail(self, id: str) -> RunRow:
+        if (row := self.get(run_id(id))) is None:
             raise RunNotFoundError(id)
         return row
 
@@ -68,16 +68,15 @@ def _query(agent: object, status: object, key: object, order: object, limit: int
     return RunQuery(equal, statuses, limits.choice(order, "order", ("asc", "desc")) == "desc", limit)
 
 
-class Runs(RunAccess, RunRepository):
+class Runs(Repository, RunRepository):
+    _runs: RunTable
+
     def insert(self, run: Run) -> bool:
         """Stores every field as given. `False`, keeping the stored run, if the id exists."""
-        inserted = self._insert(run_row(run))
-        if inserted is None:
-            raise unknown_scope()
-        return inserted
+        return self._runs.insert(run_row(run))
 
     def find_one(self, id: str) -> Run | None:
-        row = self._get(run_id(id))
+        row = self._runs.get(run_id(id))
         return None if row is None else to_run(row)
 
     def update(
@@ -99,16 +98,16 @@ class Runs(RunAccess, RunRepository):
             columns["in_backlog"] = False
             if moved or columns["status"] not in ACTIVE:
                 columns["holds_key"] = False
-        guard: tuple[Test, ...] = ()
+        guard: tuple[Condition, ...] = ()
         if expect_status is not None:
             guard += (("status", "in", _statuses(expect_status, "expect_status")),)
         if expect_owner is not None:
             guard += (("claim_owner", "is", limits.lookup(expect_owner, "expect_owner", limits.NAME)),)
-        if row := self._change(run_id(id), Change(guard, columns)):
+        if row := self._runs.change(run_id(id), Change(guard, columns)):
             if row["status"] != "running":
                 self._hints.let_go(id)
             return to_run(row)
-        row = self._get_or_fail(id)
+        row = self._runs.get_or_fail(id)
         if columns.get("conversation_scope_id") and passes(row, guard):
             raise unknown_scope()
         raise refusal(id, guard, row) if guard else RunNotFoundError(id)
@@ -149,25 +148,25 @@ class Runs(RunAccess, RunRepository):
     def claim(self, id: str, owner: str, ttl: timedelta) -> bool:
         """Wins if the run has no live claim, not even by `owner`. The status plays no part."""
         now = self._now()
-        columns = {
+        columns: RunColumns = {
             "claim_owner": limits.text(owner, "owner", limits.NAME),
             "claim_expires_at": limits.deadline(now, ttl, "ttl"),
         }
         change = Change((("claim_expires_at", "unset or by", now),), columns)
-        return self._change(run_id(id), change, whole=False) is not None
+        return self._runs.change(run_id(id), change, whole=False) is not None
 
     def renew_claim(self, id: str, owner: str, ttl: timedelta) -> bool:
         """Moves the expiry of `owner`'s live claim to now + `ttl`."""
         now = self._now()
-        guard: tuple[Test, ...] = (
+        guard: tuple[Condition, ...] = (
             ("claim_owner", "is", limits.text(owner, "owner", limits.NAME)),
             ("claim_expires_at", "after", now),
         )
         change = Change(guard, {"claim_expires_at": limits.deadline(now, ttl, "ttl")})
-        return self._change(run_id(id), change, whole=False) is not None
+        return self._runs.change(run_id(id), change, whole=False) is not None
 
     @abstractmethod
-    def _list(self, query: RunQuery) -> list[Row]: ...
+    def _list(self, query: RunQuery) -> list[RunRow]: ...
 
     @abstractmethod
-    def _page(self, query: RunQuery) -> tuple[list[Row], int]: ...
+    def _page(self, query: RunQuery) -> tuple[list[RunRow], int]: ...

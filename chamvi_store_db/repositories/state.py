@@ -7,11 +7,11 @@ from typing import Any
 from chamvi_store_db import limits, values
 from chamvi_store_db.protocols import StateRepository
 from chamvi_store_db.records.data import Document, StateEntry
-from chamvi_store_db.repositories.base import Role
+from chamvi_store_db.repositories.base import Repository
 from chamvi_store_db.rows import document_index
-from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.rows.state import DocumentRow, document_row
 
-Pairs = Iterable[tuple[Any, ...]]
+Pairs = Iterable[tuple[str, values.Text]]
 """Names with their JSON texts."""
 
 
@@ -19,7 +19,7 @@ def _agent(agent: object) -> str | None:
     return limits.lookup(agent, "agent", limits.AGENT)
 
 
-class State(Role, StateRepository):
+class State(Repository, StateRepository):
     def set(self, agent: str, key: str, value: Any) -> None:
         """Stores a value. `None` is one."""
         agent, key = limits.text(agent, "agent", limits.AGENT), limits.text(key, "key", limits.KEY)
@@ -58,14 +58,7 @@ class State(Role, StateRepository):
 
     def upsert_document(self, agent: str, collection: str, id: str, doc: Any) -> None:
         """Stores any JSON value, replacing the whole document."""
-        row: Row = {
-            "agent": limits.text(agent, "agent", limits.AGENT),
-            "collection": limits.text(collection, "collection", limits.NAME),
-            "id": limits.text(id, "id", limits.NAME),
-            "doc": values.encode(doc, "doc"),
-        }
-        row["fields"], row["field_names"] = document_index.index(row["agent"], row["collection"], row["doc"])
-        self._upsert_document(row)
+        self._upsert_document(document_row(agent, collection, id, doc))
 
     def delete_document(self, agent: str, collection: str, id: str) -> None:
         self._delete_document(
@@ -102,7 +95,7 @@ class State(Role, StateRepository):
     def _list(self, agent: str | None, limit: int, offset: int) -> Pairs: ...
 
     @abstractmethod
-    def _upsert_document(self, row: Row) -> None: ...
+    def _upsert_document(self, row: DocumentRow) -> None: ...
 
     @abstractmethod
     def _delete_document(self, agent: str | None, collection: str | None, id: str | None) -> None: ...

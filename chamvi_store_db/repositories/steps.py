@@ -6,12 +6,11 @@ from chamvi_store_db import limits
 from chamvi_store_db.errors import RunNotFoundError
 from chamvi_store_db.protocols import StepRepository
 from chamvi_store_db.records.runs import Step
-from chamvi_store_db.repositories.base import Role
-from chamvi_store_db.rows.runs import Row
-from chamvi_store_db.rows.steps import step_row, to_step
+from chamvi_store_db.repositories.base import Repository
+from chamvi_store_db.rows.steps import StepRow, step_row, to_step
 
 
-class Steps(Role, StepRepository):
+class Steps(Repository, StepRepository):
     def insert(self, step: Step) -> None:
         """Appends a step. Equal indexes and gaps are allowed."""
         if not self._insert(step_row(step)):
@@ -22,8 +21,8 @@ class Steps(Role, StepRepository):
         return [to_step(row) for row in self._list(limits.lookup(run_id, "run_id", limits.ID))]
 
     @abstractmethod
-    def _insert(self, row: Row) -> bool:
+    def _insert(self, row: StepRow) -> bool:
         """`False` for an unknown run."""
 
     @abstractmethod
-    def _list(self, run_id: str | None) -> list[Row]: ...
+    def _list(self, run_id: str | None) -> list[StepRow]: ...

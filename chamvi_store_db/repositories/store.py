@@ -20,8 +20,20 @@ from chamvi_store_db.repositories.steps import Steps
 
 
 @dataclass(frozen=True, kw_only=True)
-class BuiltInStore(Store):
-    """All ten roles, and what needs the backend's own data."""
+class StoreFields(Store):
+    """The fields as `dataclasses.replace` takes them: any repository that fits its protocol."""
+
+    queue: Queue
+    retention: Retention
+    _expiring: tuple[Idempotency, Locks] = field(repr=False)
+    """The backend's own, even if `dataclasses.replace` puts others in the public fields."""
+
+
+class BuiltInStore(StoreFields):
+    """All ten repositories, and what needs the backend's own data.
+
+    This and its subclasses are not decorated as dataclasses, or `replace` would demand these very classes.
+    """
 
     runs: Runs
     steps: Steps
@@ -32,11 +44,7 @@ class BuiltInStore(Store):
     state: State
     artifacts: Artifacts
     agent_revisions: AgentRevisions
-    conversations: Conversations = field()
-    queue: Queue
-    retention: Retention
-    _expiring: tuple[Idempotency, Locks] = field(repr=False)
-    """The backend's own, even if `dataclasses.replace` puts others in the public fields."""
+    conversations: Conversations
 
     def purge_expired(self, now: datetime | None = None, *, dry_run: bool = False) -> PurgeResult:
         """Deletes the idempotency keys and locks that have expired by `now`, or by the clock."""

@@ -1,12 +1,20 @@
 """Agent revisions as rows."""
 
+from datetime import datetime
+from typing import TypedDict
+
 from chamvi_store_db import limits
 from chamvi_store_db.records.data import AgentRevision
-from chamvi_store_db.rows.runs import Row
 from chamvi_store_db.rows.times import utc
 
 
-def revision_row(revision: AgentRevision) -> Row:
+class RevisionRow(TypedDict):
+    agent: str
+    hash: str
+    changed_at: datetime
+
+
+def revision_row(revision: AgentRevision) -> RevisionRow:
     limits.instance(revision, AgentRevision, "revision")
     return {
         "agent": limits.text(revision.agent, "agent", limits.AGENT),
@@ -15,5 +23,5 @@ def revision_row(revision: AgentRevision) -> Row:
     }
 
 
-def to_revision(row: Row) -> AgentRevision:
+def to_revision(row: RevisionRow) -> AgentRevision:
     return AgentRevision(agent=row["agent"], hash=row["hash"], changed_at=utc(row["changed_at"]))

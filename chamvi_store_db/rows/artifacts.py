@@ -1,17 +1,28 @@
 """Artifacts as rows."""
 
-from typing import Any
+from datetime import datetime
+from typing import Any, NotRequired, TypedDict
 
 from chamvi_store_db import limits
 from chamvi_store_db.errors import invalid
 from chamvi_store_db.records.runs import (
     Artifact,
 )
-from chamvi_store_db.rows.runs import Row
 from chamvi_store_db.rows.times import utc
 
 
-def artifact_row(artifact: Artifact, data: Any) -> Row:
+class ArtifactRow(TypedDict):
+    id: str
+    run_id: str
+    agent: str
+    media_type: str
+    filename: str | None
+    size: int
+    created_at: datetime
+    data: NotRequired[bytes]
+
+
+def artifact_row(artifact: Artifact, data: Any) -> ArtifactRow:
     limits.instance(artifact, Artifact, "artifact")
     try:
         size = memoryview(data).nbytes
@@ -31,7 +42,7 @@ def artifact_row(artifact: Artifact, data: Any) -> Row:
     }
 
 
-def to_artifact(row: Row) -> Artifact:
+def to_artifact(row: ArtifactRow) -> Artifact:
     return Artifact(
         id=row["id"],
         run_id=row["run_id"],

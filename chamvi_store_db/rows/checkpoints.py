@@ -1,6 +1,7 @@
 """Checkpoints as rows."""
 
-from typing import Any
+from datetime import datetime
+from typing import Any, TypedDict
 
 from chamvi_store_db import limits, values
 from chamvi_store_db.records.conversations import (
@@ -11,12 +12,21 @@ from chamvi_store_db.records.runs import (
     CheckpointAppend,
 )
 from chamvi_store_db.rows import conversation_checks as checks
-from chamvi_store_db.rows.runs import Row
 from chamvi_store_db.rows.times import utc
 
 
-def checkpoint_row(checkpoint: Checkpoint | CheckpointAppend) -> Row:
+class CheckpointRow(TypedDict):
     """Everything but the messages."""
+
+    run_id: str
+    step_index: int
+    finish_reason: str | None
+    created_at: datetime
+    conversation_scope_id: str | None
+    conversation_generation: int | None
+
+
+def checkpoint_row(checkpoint: Checkpoint | CheckpointAppend) -> CheckpointRow:
     if not isinstance(checkpoint, CheckpointAppend):
         limits.instance(checkpoint, Checkpoint, "checkpoint")
     scope_id = generation = None
@@ -36,16 +46,16 @@ def checkpoint_row(checkpoint: Checkpoint | CheckpointAppend) -> Row:
     }
 
 
-def to_checkpoint(row: Row, chunks: list[values.Text]) -> Checkpoint:
+def to_checkpoint(row: CheckpointRow, chunks: list[values.Text]) -> Checkpoint:
     messages: list[Any] = []
     for chunk in chunks:
         messages += values.decode(chunk)
-    scope_id = row["conversation_scope_id"]
+    scope_id, generation = row["conversation_scope_id"], row["conversation_generation"]
     return Checkpoint(
         run_id=row["run_id"],
         step_index=row["step_index"],
         messages=messages,
         finish_reason=row["finish_reason"],
         created_at=utc(row["created_at"]),
-        conversation=scope_id and CheckpointConversation(scope_id, row["conversation_generation"]),
+        conversation=CheckpointConversation(scope_id, generation or 0) if scope_id else None,
     )

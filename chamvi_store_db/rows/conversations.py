@@ -1,5 +1,7 @@
 """Conversation rows as records."""
 
+from typing import Any
+
 from chamvi_store_db import values
 from chamvi_store_db.records.conversations import (
     ConversationIdentity,
@@ -13,8 +15,9 @@ from chamvi_store_db.records.conversations import (
     NoteSource,
 )
 from chamvi_store_db.rows.conversation_checks import IDENTITY_FIELDS
-from chamvi_store_db.rows.runs import Row
 from chamvi_store_db.rows.times import utc
+
+Row = dict[str, Any]
 
 
 def to_scope(row: Row) -> ConversationScope:

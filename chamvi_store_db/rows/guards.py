@@ -4,29 +4,29 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from chamvi_store_db.errors import InvalidRunStateError, quoted
-from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.rows.runs import RunColumns
 
 Operator = Literal["is", "in", "after", "unset or after", "unset or by"]
-Test = tuple[str, Operator, Any]
+Condition = tuple[str, Operator, Any]
 """A column, an operator and a value."""
 
 
 class Branch(NamedTuple):
     """Columns that depend on the stored run. They are set after the change's own."""
 
-    when: tuple[Test, ...]
-    then: Mapping[str, Any]
-    otherwise: Mapping[str, Any]
+    when: tuple[Condition, ...]
+    then: RunColumns
+    otherwise: RunColumns
 
 
 class Change(NamedTuple):
-    guard: tuple[Test, ...]
-    columns: Mapping[str, Any]
+    guard: tuple[Condition, ...]
+    columns: RunColumns
     branch: Branch | None = None
 
 
-def passes(row: Row, tests: tuple[Test, ...]) -> bool:
-    return all(_passes(row[column], operator, value) for column, operator, value in tests)
+def passes(row: Mapping[str, Any], conditions: tuple[Condition, ...]) -> bool:
+    return all(_passes(row[column], operator, value) for column, operator, value in conditions)
 
 
 def _passes(stored: Any, operator: Operator, value: Any) -> bool:
@@ -39,12 +39,12 @@ def _passes(stored: Any, operator: Operator, value: Any) -> bool:
     return bool(stored <= value if operator == "unset or by" else stored > value)
 
 
-def refusal(run_id: str, guard: tuple[Test, ...], row: Row | None) -> InvalidRunStateError:
+def refusal(run_id: str, guard: tuple[Condition, ...], row: Mapping[str, Any] | None) -> InvalidRunStateError:
     """Says why `guard` failed, from a later look at the run."""
     return InvalidRunStateError(f"run {quoted(run_id)} {_reason(guard, row)}", run_id=run_id)
 
 
-def _reason(guard: tuple[Test, ...], row: Row | None) -> str:
+def _reason(guard: tuple[Condition, ...], row: Mapping[str, Any] | None) -> str:
     if row is None:
         return "is no longer stored"
     for column, operator, expected in guard:

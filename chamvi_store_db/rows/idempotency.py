@@ -2,12 +2,20 @@
 
 import hashlib
 from datetime import datetime
+from typing import TypedDict
 
 from chamvi_store_db import limits
-from chamvi_store_db.rows.runs import Row
 
 
-def key_row(scope: object, key: object, run_id: object, now: datetime, ttl: object) -> Row:
+class KeyRow(TypedDict):
+    digest: bytes
+    scope: str
+    key: str
+    run_id: str
+    expires_at: datetime
+
+
+def key_row(scope: object, key: object, run_id: object, now: datetime, ttl: object) -> KeyRow:
     scope, key = limits.text(scope, "scope", limits.SCOPE), limits.text(key, "key", limits.KEY)
     return {
         "digest": hashlib.sha256(f"{scope}\0{key}".encode()).digest(),

@@ -44,6 +44,10 @@ def decode(text: values.Text, kind: type[T]) -> T:
     return record
 
 
+def decode_optional(text: values.Text | None, kind: type[T]) -> T | None:
+    return None if text is None else decode(text, kind)
+
+
 def _write(kind: type, record: object, field: str) -> dict[str, Any]:
     limits.instance(record, kind, field)
     plain = {}

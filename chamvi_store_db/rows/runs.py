@@ -1,7 +1,8 @@
 """Runs as rows."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Final
+from datetime import datetime
+from typing import Any, Final, TypedDict, cast
 
 from chamvi_store_db import limits, values
 from chamvi_store_db.errors import invalid
@@ -12,6 +13,7 @@ from chamvi_store_db.records.conversations import (
 )
 from chamvi_store_db.records.runs import (
     Claim,
+    Progress,
     Run,
     RunError,
     RunStatus,
@@ -24,11 +26,51 @@ from chamvi_store_db.rows import conversation_checks as checks
 from chamvi_store_db.rows import json_records
 from chamvi_store_db.rows.times import utc
 
-Row = dict[str, Any]
-
 STATUSES: Final = tuple(status.value for status in RunStatus)
 _STATUS: Final = {status.value: status for status in RunStatus}
 _IDENTITY_COLUMNS: Final = tuple(f"conversation_{name}" for name in checks.IDENTITY_FIELDS)
+
+
+class RunColumns(TypedDict, total=False):
+    """Some columns of a run."""
+
+    agent: str
+    status: str
+    trigger: values.Text
+    usage: values.Text
+    created_at: datetime
+    updated_at: datetime
+    concurrency_key: str | None
+    thread: str | None
+    output: values.Text | None
+    error: values.Text | None
+    waiting: values.Text | None
+    approval_id: str | None
+    taint: values.Text | None
+    claim_owner: str | None
+    claim_expires_at: datetime | None
+    cancel_requested: bool | None
+    conversation_scope_id: str | None
+    conversation_generation: int | None
+    conversation_agent: str | None
+    conversation_channel: str | None
+    conversation_account: str | None
+    conversation_chat: str | None
+    conversation_audience: str | None
+    conversation_text: str | None
+    started_at: datetime | None
+    finished_at: datetime | None
+    available_at: datetime | None
+    answer: values.Text | None
+    attempts: int
+    holds_key: bool
+    in_backlog: bool
+
+
+class RunRow(RunColumns):
+    """A whole run."""
+
+    id: str
 
 
 def _claim(claim: Any, field: str) -> tuple[Any, ...]:
@@ -87,9 +129,9 @@ _RUN_FIELDS: Final[dict[str, tuple[str | tuple[str, ...], Callable[[Any, str], A
 _REQUIRED: Final = frozenset({"agent", "status", "trigger", "usage", "created_at", "updated_at", "attempts"})
 
 
-def run_columns(fields: Mapping[str, Any]) -> Row:
+def run_columns(fields: Mapping[str, Any]) -> RunColumns:
     """The columns for some fields of a run. `None` clears an optional field."""
-    row: Row = {}
+    row: dict[str, Any] = {}
     for field, value in fields.items():
         if field not in _RUN_FIELDS:
             raise invalid(repr(field[:40]), f"is not a field that can be set; use {', '.join(_RUN_FIELDS)}")
@@ -102,26 +144,24 @@ def run_columns(fields: Mapping[str, Any]) -> Row:
             row[column] = value
         else:
             row.update(dict.fromkeys(column) if value is None else zip(column, value, strict=True))
-    return row
+    return cast(RunColumns, row)
 
 
-def run_row(run: Run) -> Row:
+def run_row(run: Run) -> RunRow:
     limits.instance(run, Run, "run")
-    row = run_columns({field: getattr(run, field) for field in _RUN_FIELDS})
-    row["id"] = limits.text(run.id, "id", limits.ID)
-    return row
+    columns = run_columns({field: getattr(run, field) for field in _RUN_FIELDS})
+    return {**columns, "id": limits.text(run.id, "id", limits.ID)}
 
 
-def to_run(row: Row) -> Run:
-    binding = None
-    if row["conversation_scope_id"] is not None:
-        identity = ConversationIdentity(
-            **{name: row[f"conversation_{name}"] for name in checks.IDENTITY_FIELDS}
-        )
-        scope = ConversationScope(
-            id=row["conversation_scope_id"], generation=row["conversation_generation"], identity=identity
-        )
-        binding = ConversationBinding(scope, row["conversation_text"])
+def _to_binding(row: Mapping[str, Any]) -> ConversationBinding:
+    identity = ConversationIdentity(**{name: row[f"conversation_{name}"] for name in checks.IDENTITY_FIELDS})
+    scope = ConversationScope(
+        id=row["conversation_scope_id"], generation=row["conversation_generation"], identity=identity
+    )
+    return ConversationBinding(scope, row["conversation_text"])
+
+
+def to_run(row: RunRow) -> Run:
     owner = row["claim_owner"]
     return Run(
         id=row["id"],
@@ -134,15 +174,19 @@ def to_run(row: Row) -> Run:
         concurrency_key=row["concurrency_key"],
         address=row["thread"],
         output=values.decode_optional(row["output"]),
-        error=row["error"] and json_records.decode(row["error"], RunError),
-        waiting=row["waiting"] and json_records.decode(row["waiting"], WaitPoint),
-        taint=row["taint"] and json_records.decode(row["taint"], Taint),
+        error=json_records.decode_optional(row["error"], RunError),
+        waiting=json_records.decode_optional(row["waiting"], WaitPoint),
+        taint=json_records.decode_optional(row["taint"], Taint),
         claim=None if owner is None else Claim(owner, utc(row["claim_expires_at"])),
         cancel_requested=row["cancel_requested"],
-        conversation=binding,
+        conversation=_to_binding(row) if row["conversation_scope_id"] else None,
         started_at=utc(row["started_at"]),
         finished_at=utc(row["finished_at"]),
         available_at=utc(row["available_at"]),
         answer=values.decode_optional(row["answer"]),
         attempts=row["attempts"],
     )
+
+
+def to_progress(row: RunColumns) -> Progress:
+    return Progress(bool(row["cancel_requested"]), utc(row["claim_expires_at"]))

@@ -1,14 +1,29 @@
 """Steps as rows."""
 
+from datetime import datetime
+from typing import TypedDict
+
 from chamvi_store_db import limits, values
 from chamvi_store_db.records.runs import (
     Step,
+    StepKind,
 )
-from chamvi_store_db.rows.runs import Row
 from chamvi_store_db.rows.times import utc
 
 
-def step_row(step: Step, path: str = "") -> Row:
+class StepRow(TypedDict):
+    run_id: str
+    step_index: int
+    kind: StepKind
+    name: str | None
+    input: values.Text | None
+    output: values.Text | None
+    error: values.Text | None
+    started_at: datetime
+    finished_at: datetime
+
+
+def step_row(step: Step, path: str = "") -> StepRow:
     limits.instance(step, Step, path[:-1] or "step")
     return {
         "run_id": limits.text(step.run_id, f"{path}run_id", limits.ID),
@@ -23,7 +38,7 @@ def step_row(step: Step, path: str = "") -> Row:
     }
 
 
-def to_step(row: Row) -> Step:
+def to_step(row: StepRow) -> Step:
     return Step(
         run_id=row["run_id"],
         index=row["step_index"],

@@ -20,10 +20,6 @@ class Head(NamedTuple):
     size: int
     digest: bytes
 
-    @classmethod
-    def of(cls, row: dict[str, Any]) -> "Head":
-        return cls(row["step_index"], row["message_count"], row["size"], row["digest"])
-
 
 class Hint(NamedTuple):
     """What this process last saved or loaded. Only a save gives it the last two fields."""

@@ -13,9 +13,8 @@ from sqlalchemy import JSON, NullPool, StaticPool, event, literal, select
 from sqlalchemy.exc import DBAPIError
 
 from chamvi_store_db import ChamviError, SchemaError, TurnReady, ValidationError
-from chamvi_store_db.testing.contract import samples
+from chamvi_store_db.testing.contract import races, samples
 from chamvi_store_db.testing.contract.samples import AGENT, START, TICK, TTL, make_run
-from chamvi_store_db.testing.contract.suite import races
 from tests.support.tour import expected, public_methods, tour
 
 pytest_plugins = ["tests.support.clients"]

@@ -8,8 +8,8 @@ from sqlalchemy.exc import DBAPIError
 from chamvi_store_db import create_store_engine, migrate_store
 from chamvi_store_db.migrations.runner import history
 from chamvi_store_db.testing import StoreContract
+from chamvi_store_db.testing.contract import races
 from chamvi_store_db.testing.contract.samples import AGENT
-from chamvi_store_db.testing.contract.suite import races
 from tests.conftest import clone
 from tests.store import test_contract
 from tests.support.pgbouncer import PROGRAM, pgbouncer

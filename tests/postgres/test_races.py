@@ -186,14 +186,14 @@ def test_a_claim_that_waited_for_the_purge_of_its_key_wins_it(store, clock, behi
 
 
 def test_a_refused_claim_whose_winner_is_purged_before_the_second_look_wins(store, behind, monkeypatch):
-    run = store._db.run
+    run = store._executor.run
 
     def purging_between_looks(statement, params):
         if not (rows := run(statement, params)):
             assert store.idempotency.purge_expired(at(99)) == 1
         return rows
 
-    monkeypatch.setattr(store._db, "run", purging_between_looks)
+    monkeypatch.setattr(store._executor, "run", purging_between_looks)
     result = behind(*(lambda store, id=id: store.idempotency.claim("", "key", id, TTL) for id in "ab"))
     assert result == IdempotencyClaim(True, "b")
 

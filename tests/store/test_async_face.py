@@ -50,7 +50,7 @@ def assert_alike(sync, awaitable):
 
 def test_the_checked_in_face_is_what_the_generator_writes():
     done = subprocess.run(
-        [sys.executable, ROOT / "tests/support/generate_async.py", "--check"], capture_output=True
+        [sys.executable, "-m", "tests.support.generate_async", "--check"], cwd=ROOT, capture_output=True
     )
     assert done.returncode == 0, done.stderr.decode()
 

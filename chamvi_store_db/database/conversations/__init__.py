@@ -6,7 +6,8 @@ from typing import Any
 from sqlalchemy import Table, func, literal, select, tuple_, union, union_all
 from sqlalchemy.dialects.postgresql import insert
 
-from chamvi_store_db.database.conversations.locked_chat import DatabaseChatAccess
+from chamvi_store_db.database.base import DatabaseRepository
+from chamvi_store_db.database.conversations.locked_chat import DatabaseChatTable
 from chamvi_store_db.database.conversations.statements import (
     CHAT_COLUMNS,
     CUTOFF,
@@ -14,6 +15,7 @@ from chamvi_store_db.database.conversations.statements import (
     THIS_CHAT,
     in_scope,
 )
+from chamvi_store_db.database.execution.executor import Executor
 from chamvi_store_db.database.execution.statements import Statement, read, write
 from chamvi_store_db.database.sql import (
     CHATS,
@@ -34,7 +36,7 @@ from chamvi_store_db.database.sql import (
 )
 from chamvi_store_db.repositories.conversations import RECEIPT_PAGE, Conversations, Scope
 from chamvi_store_db.rows.conversation_checks import IDENTITY_FIELDS
-from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.rows.conversations import Row
 
 
 def _get() -> Any:
@@ -114,16 +116,20 @@ _WITH_OLD_RECEIPTS = read(
 _OLD_RECEIPTS = read(_old_receipts)
 
 
-class DatabaseConversationRepository(DatabaseChatAccess, Conversations):
-    def _in(self, scope: Scope, statement: Statement, **values: Any) -> list[Row]:
-        return self._db.rows(statement, {"scope_id": scope[0], "generation": scope[1], **values})
+class DatabaseConversationRepository(DatabaseRepository, Conversations):
+    def __init__(self, executor: Executor) -> None:
+        super().__init__(executor)
+        self._chats = DatabaseChatTable(executor)
+
+    def _in(self, scope: Scope, statement: Statement[Row], **values: Any) -> list[Row]:
+        return self._executor.rows(statement, {"scope_id": scope[0], "generation": scope[1], **values})
 
     def _resolve(self, row: Row) -> int:
-        generation: int = self._db.value(_RESOLVE, {**row, "scope_id": row["id"]})
+        generation: int = self._executor.value(_RESOLVE, {**row, "scope_id": row["id"]})
         return generation
 
     def _get(self, scope_id: str) -> Row | None:
-        return self._db.row(_GET, {"scope_id": scope_id})
+        return self._executor.row(_GET, {"scope_id": scope_id})
 
     def _items(self, scope: Scope, limit: int, offset: int) -> tuple[list[Row], int]:
         return split_total(self._in(scope, _ITEMS, limit=limit, offset=offset), "id")
@@ -138,10 +144,12 @@ class DatabaseConversationRepository(DatabaseChatAccess, Conversations):
         return next(iter(self._in(scope, _NOTE, key=key, now=now)), None)
 
     def _untidy(self, cutoff: datetime, now: datetime, most_items: int) -> list[str]:
-        return [row[0] for row in self._db.run(_UNTIDY, {"cutoff": cutoff, "now": now, "most": most_items})]
+        return [
+            row[0] for row in self._executor.run(_UNTIDY, {"cutoff": cutoff, "now": now, "most": most_items})
+        ]
 
     def _with_old_receipts(self, cutoff: datetime) -> list[str]:
-        return sorted(row[0] for row in self._db.run(_WITH_OLD_RECEIPTS, {"cutoff": cutoff}))
+        return sorted(row[0] for row in self._executor.run(_WITH_OLD_RECEIPTS, {"cutoff": cutoff}))
 
     def _old_receipts(self, scope_id: str, cutoff: datetime, after: tuple[int, str]) -> list[Row]:
         return self._in((scope_id, after[0]), _OLD_RECEIPTS, id=after[1], cutoff=cutoff)

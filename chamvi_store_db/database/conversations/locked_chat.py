@@ -4,35 +4,34 @@ from collections.abc import Collection
 from datetime import datetime
 from typing import Any
 
-from chamvi_store_db.database.base import DatabaseRole
 from chamvi_store_db.database.conversations import statements
 from chamvi_store_db.database.execution.connection import Tuples
-from chamvi_store_db.database.execution.executor import Database
+from chamvi_store_db.database.execution.executor import Executor
 from chamvi_store_db.database.execution.statements import Statement
 from chamvi_store_db.repositories.conversations.locked_chat import (
     RECEIPT_IDENTITY,
     Chat,
-    ChatAccess,
+    ChatTable,
     Lock,
     NoteState,
     Part,
     Survey,
 )
-from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.rows.conversations import Row
 from chamvi_store_db.rows.times import utc
 
 
 class DatabaseChat(Chat):
-    def __init__(self, database: Database, row: Row) -> None:
+    def __init__(self, executor: Executor, row: Row) -> None:
         super().__init__(row)
-        self._db = database
+        self._executor = executor
         self._scope = {"scope_id": self.id, "generation": self.generation, "owner": self.owner}
 
-    def _run(self, statement: Statement, **values: Any) -> Tuples:
-        return self._db.run(statement, self._scope | values)
+    def _run(self, statement: Statement[Row], **values: Any) -> Tuples:
+        return self._executor.run(statement, self._scope | values)
 
-    def _row(self, statement: Statement, **values: Any) -> Row:
-        return self._db.row(statement, self._scope | values) or {}
+    def _row(self, statement: Statement[Row], **values: Any) -> Row:
+        return self._executor.row(statement, self._scope | values) or {}
 
     def snapshot(self) -> Row:
         return self._row(statements.SNAPSHOT)
@@ -90,7 +89,10 @@ class DatabaseChat(Chat):
         self._run(statements.advance(*drop), now=now)
 
 
-class DatabaseChatAccess(DatabaseRole, ChatAccess):
-    def _lock_chat(self, scope_id: str, lock: Lock = "write") -> Chat | None:
-        row = self._db.row(statements.lock(lock), {"scope_id": scope_id})
-        return None if row is None else DatabaseChat(self._db, row)
+class DatabaseChatTable(ChatTable):
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+
+    def lock(self, scope_id: str, lock: Lock = "write") -> Chat | None:
+        row = self._executor.row(statements.lock(lock), {"scope_id": scope_id})
+        return None if row is None else DatabaseChat(self._executor, row)

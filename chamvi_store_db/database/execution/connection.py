@@ -49,7 +49,7 @@ def is_observed(engine: Engine) -> bool:
     return engine._has_events or engine.dialect._has_events or engine.logger.isEnabledFor(logging.INFO)
 
 
-class Wire:
+class DriverState:
     """A psycopg connection, and what the store keeps for it between calls."""
 
     def __init__(self, driver: Any) -> None:
@@ -95,24 +95,26 @@ class Wire:
             self.driver._adapters = theirs
 
 
-class Link:
+class StoreConnection:
     """`handle` is SQLAlchemy's `Connection`, or the pool's bare connection when nothing is listening."""
 
-    __slots__ = ("driver", "handle", "pooled", "wire")
+    __slots__ = ("driver", "handle", "pooled", "state")
 
     def __init__(self, handle: Connection | PoolProxiedConnection) -> None:
         self.handle = handle
         self.pooled: Any = handle.connection if isinstance(handle, Connection) else handle
         info = self.pooled.info  # which the pool clears when it reconnects
-        self.wire: Wire = info.get(Wire) or info.setdefault(Wire, Wire(self.pooled.driver_connection))
-        self.driver = self.wire.driver
+        self.state: DriverState = info.get(DriverState) or info.setdefault(
+            DriverState, DriverState(self.pooled.driver_connection)
+        )
+        self.driver = self.state.driver
 
     def fetch(self, sql: Compiled, params: Mapping[str, Any]) -> Tuples:
         try:
             if isinstance(self.handle, Connection):
-                with self.wire.default_adapters():
+                with self.state.default_adapters():
                     return _through_sqlalchemy(self.handle, sql, params)
-            return self.wire.fetch(sql, params)
+            return self.state.fetch(sql, params)
         except driver_errors.DRIVER_ERRORS as error:
             failure = driver_errors.translate(error, sql.schema, lost=self.driver.closed)
         raise failure

@@ -5,35 +5,35 @@ from collections.abc import Callable
 from sqlalchemy import Connection, Engine
 from sqlalchemy.orm import Session, scoped_session
 
-from chamvi_store_db.database.execution.connection import Link
+from chamvi_store_db.database.execution.connection import StoreConnection
 from chamvi_store_db.errors import invalid
 
 _FIELD = "connection_or_session"
 
 
-def linker(target: object, engine: Engine) -> Callable[[], Link]:
+def connection_source(target: object, engine: Engine) -> Callable[[], StoreConnection]:
     if isinstance(target, Connection):
-        _link(target, engine)
-        return lambda: _link(target, engine)
+        _join(target, engine)
+        return lambda: _join(target, engine)
     if isinstance(target, Session):
-        return session_linker(lambda: target, engine)
+        return session_source(lambda: target, engine)
     if isinstance(target, scoped_session):
-        return session_linker(target, engine)
+        return session_source(target, engine)
     raise invalid(_FIELD, f"must be a Connection or a Session, not {type(target).__name__}")
 
 
-def session_linker(current: Callable[[], Session], engine: Engine) -> Callable[[], Link]:
+def session_source(current: Callable[[], Session], engine: Engine) -> Callable[[], StoreConnection]:
     """Asks on each call: each scope has its own session, and each transaction its own connection."""
 
-    def link() -> Link:
+    def joined() -> StoreConnection:
         session = current()
         # A session that picks its engine by model has no default one.
-        return _link(session.connection({"bind": engine} if session.bind is None else None), engine)
+        return _join(session.connection({"bind": engine} if session.bind is None else None), engine)
 
-    return link
+    return joined
 
 
-def _link(connection: Connection, engine: Engine) -> Link:
+def _join(connection: Connection, engine: Engine) -> StoreConnection:
     dialect = connection.dialect
     if (dialect.name, dialect.driver, dialect.is_async) != ("postgresql", "psycopg", engine.dialect.is_async):
         raise invalid(
@@ -41,7 +41,7 @@ def _link(connection: Connection, engine: Engine) -> Link:
         )
     if connection.closed:
         raise invalid(_FIELD, "is closed, so its transaction is over")
-    link = Link(connection)
-    if link.driver.autocommit:
+    joined = StoreConnection(connection)
+    if joined.driver.autocommit:
         raise invalid(_FIELD, "is in autocommit, so it has no transaction to join; call the store itself")
-    return link
+    return joined

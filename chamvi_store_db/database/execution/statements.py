@@ -3,12 +3,14 @@
 import functools
 import re
 from collections.abc import Callable
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, Generic, NamedTuple, TypeVar
 
 from sqlalchemy import (
     BindParameter,
 )
 from sqlalchemy.dialects.postgresql.psycopg import PGCompiler_psycopg, PGDialect_psycopg
+
+R = TypeVar("R")
 
 _SCHEMA: Final = "chamvi_schema_placeholder"
 _PLACEHOLDER: Final = re.compile(rf"%\((\w+)\)s|{_SCHEMA}\.")
@@ -40,8 +42,11 @@ class Compiled(NamedTuple):
     schema: str | None
 
 
-class Statement:
-    """A statement that is not built until it first runs. One that only reads can be retried."""
+class Statement(Generic[R]):
+    """A statement that is not built until it first runs. One that only reads can be retried.
+
+    `R` is the typed row that names its result's columns.
+    """
 
     def __init__(self, build: Callable[[], Any], *, reads: bool = False) -> None:
         self._build = build
@@ -56,25 +61,25 @@ class Statement:
         return text, tuple(query.exported_columns.keys())
 
 
-def read(build: Callable[[], Any]) -> Statement:
+def read(build: Callable[[], Any]) -> Statement[Any]:
     return Statement(build, reads=True)
 
 
-def write(build: Callable[[], Any]) -> Statement:
+def write(build: Callable[[], Any]) -> Statement[Any]:
     return Statement(build)
 
 
-def variants(*, reads: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Statement]]:
+def variants(*, reads: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Statement[Any]]]:
     """Makes a builder give one statement for each shape. Its arguments must never hold users' text."""
 
-    def decorate(build: Callable[..., Any]) -> Callable[..., Statement]:
+    def decorate(build: Callable[..., Any]) -> Callable[..., Statement[Any]]:
         return functools.lru_cache(512)(lambda *shape: Statement(lambda: build(*shape), reads=reads))
 
     return decorate
 
 
 @functools.lru_cache(8192)
-def compiled(statement: Statement, schema: str | None) -> Compiled:
+def compiled(statement: Statement[Any], schema: str | None) -> Compiled:
     text, columns = statement.template
     prefix = "" if schema is None else '"' + schema.replace('"', '""') + '".'
     numbers: dict[str, int] = {}

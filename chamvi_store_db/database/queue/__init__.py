@@ -6,23 +6,27 @@ from typing import Any, Final
 
 from sqlalchemy import case, false, literal, null, select, true, union_all, update
 
-from chamvi_store_db.database.base import scope_gate
+from chamvi_store_db.database.base import DatabaseRepository, scope_gate
 from chamvi_store_db.database.checkpoints import (
-    DatabaseCheckpointAccess,
+    DatabaseCheckpointTable,
     SaveShape,
     bind_checkpoint,
     save_checkpoint,
 )
+from chamvi_store_db.database.execution.executor import Executor
 from chamvi_store_db.database.execution.statements import variants
 from chamvi_store_db.database.idempotency import claim_key
 from chamvi_store_db.database.queue.claim import claim_next
-from chamvi_store_db.database.runs import DatabaseRunAccess, insert_run, insert_shape
+from chamvi_store_db.database.runs import DatabaseRunTable, insert_run, insert_shape
 from chamvi_store_db.database.runs.updates import Shape, bind, conditions
 from chamvi_store_db.database.sql import CHECKPOINTS, RUNS, Sql, matches, param, params, readable
 from chamvi_store_db.database.steps import bind_steps, insert_steps
 from chamvi_store_db.records.data import IdempotencyClaim
-from chamvi_store_db.repositories.queue import ADVANCED, Queue, Turn
-from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.repositories.checkpoints import CheckpointWriter
+from chamvi_store_db.repositories.queue import ADVANCED, ProgressWrite, Queue, Recorded
+from chamvi_store_db.rows.conversation_checks import unknown_scope
+from chamvi_store_db.rows.idempotency import KeyRow
+from chamvi_store_db.rows.runs import RunRow, to_progress
 from chamvi_store_db.transcripts.deltas import Delta
 
 _CLAIM_TRIES: Final = 5
@@ -83,18 +87,25 @@ def _record(guard: Shape, columns: tuple[str, ...], steps: int, checkpoint: Save
     )
 
 
-class DatabaseQueue(DatabaseRunAccess, DatabaseCheckpointAccess, Queue):
-    def _enqueue(self, row: Row, key: Row, now: datetime) -> IdempotencyClaim | None:
+class DatabaseQueue(DatabaseRepository, Queue):
+    def __init__(self, executor: Executor) -> None:
+        super().__init__(executor)
+        self._runs = DatabaseRunTable(executor)
+        self._writer = CheckpointWriter(DatabaseCheckpointTable(executor), self._hints)
+
+    def _enqueue(self, row: RunRow, key: KeyRow, now: datetime) -> IdempotencyClaim:
         statement, values = _enqueue(*insert_shape(row)), {**row, **key, "now": now}
-        while (found := self._db.rows_unless("pk_chamvi_runs", statement, values)) == []:
+        while (found := self._executor.rows_unless("pk_chamvi_runs", statement, values)) == []:
             pass
         if found is None:
             return IdempotencyClaim(False, row["id"])
-        return None if found[0]["run_id"] is None else IdempotencyClaim(**found[0])
+        if found[0]["run_id"] is None:
+            raise unknown_scope()
+        return IdempotencyClaim(**found[0])
 
     def _claim_next(
         self, owner: str, now: datetime, expires_at: datetime, agents: list[str] | None, limit: int
-    ) -> list[Row]:
+    ) -> list[RunRow]:
         statement = claim_next(limit, agents is not None)
         values = {
             "claim_owner": owner,
@@ -104,17 +115,20 @@ class DatabaseQueue(DatabaseRunAccess, DatabaseCheckpointAccess, Queue):
             "limit": limit,
         }
         for _ in range(_CLAIM_TRIES):  # bounded, since a caller's REPEATABLE READ snapshot never catches up
-            if (taken := self._db.rows_unless("ix_chamvi_runs_key_holder", statement, values)) is not None:
+            if (
+                taken := self._executor.rows_unless("ix_chamvi_runs_key_holder", statement, values)
+            ) is not None:
                 return sorted(taken, key=itemgetter("n"))
         return []
 
-    def _record(self, turn: Turn, delta: Delta | None) -> Row | None:
-        columns, checkpoint = turn.change.columns, None
-        values: Row = {"id": turn.run_id}
-        if turn.checkpoint and delta:
-            checkpoint = bind_checkpoint(turn.checkpoint, delta, values)
+    def _record(self, write: ProgressWrite, delta: Delta | None) -> Recorded | None:
+        columns, checkpoint = write.change.columns, None
+        values: dict[str, object] = {"id": write.run_id}
+        if write.checkpoint and delta:
+            checkpoint = bind_checkpoint(write.checkpoint, delta, values)
             if delta.base and delta.base.step_index < delta.hint.head.step_index:
                 columns = {**columns, **ADVANCED}  # an append names the step that it follows
         values |= columns
-        guard, steps = bind(turn.change.guard, "if", values), bind_steps(turn.steps, values)
-        return self._db.row(_record(guard, tuple(columns), steps, checkpoint), values)
+        guard, steps = bind(write.change.guard, "if", values), bind_steps(write.steps, values)
+        row = self._executor.row(_record(guard, tuple(columns), steps, checkpoint), values)
+        return None if row is None else Recorded(to_progress(row), bool(row.get("saved")))

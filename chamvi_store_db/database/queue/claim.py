@@ -108,7 +108,7 @@ def _from_backlog(agents: Sql | None) -> Select[Any]:
     return select(first.subquery())
 
 
-def claim_next(limit: int, by_agent: bool) -> Statement:
+def claim_next(limit: int, by_agent: bool) -> Statement[Any]:
     """The planner needs a constant near the limit. Rounding it up keeps the number of statements small."""
     return _claim_next(min(16 ** -(-(limit - 1).bit_length() // 4), limits.INT64), by_agent)
 

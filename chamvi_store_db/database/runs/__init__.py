@@ -6,7 +6,8 @@ from sqlalchemy import BigInteger, FromClause, and_, bindparam, false, func, sel
 from sqlalchemy.dialects.postgresql import array, insert
 
 from chamvi_store_db import limits
-from chamvi_store_db.database.base import DatabaseRole, scope_gate
+from chamvi_store_db.database.base import DatabaseRepository, scope_gate
+from chamvi_store_db.database.execution.executor import Executor
 from chamvi_store_db.database.execution.statements import read, variants
 from chamvi_store_db.database.runs import key_lines
 from chamvi_store_db.database.runs.updates import RUN_COLUMNS, conditional_update
@@ -23,12 +24,13 @@ from chamvi_store_db.database.sql import (
     split_total,
     with_total,
 )
-from chamvi_store_db.repositories.runs import RunAccess, RunQuery, Runs
+from chamvi_store_db.repositories.runs import RunQuery, Runs, RunTable
+from chamvi_store_db.rows.conversation_checks import unknown_scope
 from chamvi_store_db.rows.guards import Change
-from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.rows.runs import RunRow
 
 
-def insert_shape(row: Row) -> tuple[bool, bool]:
+def insert_shape(row: RunRow) -> tuple[bool, bool]:
     """Whether the run joins a line, and whether it is bound to a conversation."""
     return row["status"] == "queued" and row["concurrency_key"] is not None, bool(
         row["conversation_scope_id"]
@@ -94,29 +96,38 @@ def _list(
 _GET = read(lambda: select(*RUN_COLUMNS).where(*matches(RUNS, "id")))
 
 
-class DatabaseRunAccess(DatabaseRole, RunAccess):
-    def _insert(self, row: Row) -> bool | None:
-        inserted: bool | None = self._db.value(_insert(*insert_shape(row)), row)
+class DatabaseRunTable(RunTable):
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+
+    def insert(self, row: RunRow) -> bool:
+        inserted: bool | None = self._executor.value(_insert(*insert_shape(row)), row)
+        if inserted is None:
+            raise unknown_scope()
         return inserted
 
-    def _get(self, id: str | None) -> Row | None:
-        return self._db.row(_GET, {"id": id})
+    def get(self, id: str | None) -> RunRow | None:
+        return self._executor.row(_GET, {"id": id})
 
-    def _change(self, id: str | None, change: Change, *, whole: bool = True) -> Row | None:
-        return self._db.row(*conditional_update(id, change, whole))
+    def change(self, id: str | None, change: Change, *, whole: bool = True) -> RunRow | None:
+        return self._executor.row(*conditional_update(id, change, whole))
 
 
-class DatabaseRunRepository(DatabaseRunAccess, Runs):
-    def _list(self, query: RunQuery) -> list[Row]:
+class DatabaseRunRepository(DatabaseRepository, Runs):
+    def __init__(self, executor: Executor) -> None:
+        super().__init__(executor)
+        self._runs = DatabaseRunTable(executor)
+
+    def _list(self, query: RunQuery) -> list[RunRow]:
         return self._search(query, total=False) if query.statuses else []
 
-    def _page(self, query: RunQuery) -> tuple[list[Row], int]:
+    def _page(self, query: RunQuery) -> tuple[list[RunRow], int]:
         return split_total(self._search(query, total=True), "id") if query.statuses else ([], 0)
 
-    def _search(self, query: RunQuery, *, total: bool) -> list[Row]:
-        values: Row = {**query.equal, "limit": query.limit, "offset": query.offset}
+    def _search(self, query: RunQuery, *, total: bool) -> list[RunRow]:
+        values: dict[str, object] = {**query.equal, "limit": query.limit, "offset": query.offset}
         values["reach"] = min(query.limit + query.offset, limits.INT64)
         if query.after:
             values["after_created_at"], values["after_id"] = query.after
         statement = _list(tuple(query.equal), query.statuses, query.descending, bool(query.after), total)
-        return self._db.rows(statement, values)
+        return self._executor.rows(statement, values)

@@ -7,18 +7,18 @@ from sqlalchemy import and_, case, or_, update
 from chamvi_store_db.database.base import scope_gate
 from chamvi_store_db.database.execution.statements import Statement, variants
 from chamvi_store_db.database.sql import RUNS, Sql, matches, param, readables, unindexed
-from chamvi_store_db.rows.guards import Change, Test
-from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.rows.guards import Change, Condition
+from chamvi_store_db.rows.runs import RunRow
 
-Shape = tuple[Test, ...]
+Shape = tuple[Condition, ...]
 
 RUN_COLUMNS = readables(RUNS, "holds_key", "in_backlog")
 
 
-def bind(tests: tuple[Test, ...], prefix: str, params: Row) -> Shape:
-    """Moves the tests' values into `params`, and gives the rest. Statuses are few, so they stay."""
+def bind(guard: tuple[Condition, ...], prefix: str, params: dict[str, object]) -> Shape:
+    """Moves the conditions' values into `params`, and gives the rest. Statuses are few, so they stay."""
     shape = []
-    for column, operator, value in tests:
+    for column, operator, value in guard:
         if operator != "in":
             params[f"{prefix}_{column}"], value = value, None
         shape.append((column, operator, value))
@@ -71,8 +71,11 @@ def _update(
     )
 
 
-def conditional_update(id: str | None, change: Change, whole: bool) -> tuple[Statement, Row]:
-    params, branch = {"id": id, **change.columns}, None
+def conditional_update(
+    id: str | None, change: Change, whole: bool
+) -> tuple[Statement[RunRow], dict[str, object]]:
+    params: dict[str, object] = {"id": id, **change.columns}
+    branch = None
     if change.branch:
         when, then, otherwise = change.branch
         branch = bind(when, "when", params), tuple(then), tuple(otherwise)

@@ -2,14 +2,18 @@
 
 from datetime import datetime
 
-from chamvi_store_db.memory.base import ChatData, locked
-from chamvi_store_db.memory.conversations.locked_chat import MemoryChatAccess, live_notes
+from chamvi_store_db.memory.base import ChatData, Data, MemoryRepository, locked
+from chamvi_store_db.memory.conversations.locked_chat import MemoryChatTable, live_notes
 from chamvi_store_db.repositories.conversations import RECEIPT_PAGE, Conversations, Scope
 from chamvi_store_db.repositories.conversations.locked_chat import NO_TURN
-from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.rows.conversations import Row
 
 
-class MemoryConversationRepository(MemoryChatAccess, Conversations):
+class MemoryConversationRepository(MemoryRepository, Conversations):
+    def __init__(self, data: Data) -> None:
+        super().__init__(data)
+        self._chats = MemoryChatTable(data)
+
     @locked
     def _resolve(self, row: Row) -> int:
         chat = self._data.chats.setdefault(row["id"], ChatData({"generation": 0, **NO_TURN}))

@@ -3,19 +3,19 @@
 from collections.abc import Collection
 from datetime import datetime
 
-from chamvi_store_db.memory.base import ChatData, Data, MemoryRole
+from chamvi_store_db.memory.base import ChatData, Data, HoldsData
 from chamvi_store_db.repositories.conversations.locked_chat import (
     NO_IDENTITY,
     NO_TURN,
     RECEIPT_IDENTITY,
     Chat,
-    ChatAccess,
+    ChatTable,
     Lock,
     NoteState,
     Part,
     Survey,
 )
-from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.rows.conversations import Row
 
 
 def live_notes(chat: ChatData, now: datetime) -> dict[str | None, Row]:
@@ -146,7 +146,7 @@ class MemoryChat(Chat):
         )
 
 
-class MemoryChatAccess(MemoryRole, ChatAccess):
-    def _lock_chat(self, scope_id: str, lock: Lock = "write") -> Chat | None:
+class MemoryChatTable(HoldsData, ChatTable):
+    def lock(self, scope_id: str, lock: Lock = "write") -> Chat | None:
         chat = self._data.chats.get(scope_id)
         return None if chat is None else MemoryChat(self._data, chat)

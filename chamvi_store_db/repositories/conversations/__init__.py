@@ -29,19 +29,22 @@ from chamvi_store_db.records.conversations import (
     TurnStale,
 )
 from chamvi_store_db.records.data import Page
+from chamvi_store_db.repositories.base import Repository
 from chamvi_store_db.repositories.conversations import turns
-from chamvi_store_db.repositories.conversations.locked_chat import Chat, ChatAccess, Lock
+from chamvi_store_db.repositories.conversations.locked_chat import Chat, ChatTable, Lock
 from chamvi_store_db.rows import conversation_checks as checks
 from chamvi_store_db.rows import conversation_ids as hashes
 from chamvi_store_db.rows import conversations as rows
-from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.rows.conversations import Row
 
 T = TypeVar("T")
 Scope = tuple[str, int]
 RECEIPT_PAGE: Final = 100
 
 
-class Conversations(ChatAccess, ConversationRepository):
+class Conversations(Repository, ConversationRepository):
+    _chats: ChatTable
+
     def resolve(self, identity: ConversationIdentity) -> ConversationScope:
         """The chat's current scope. Creates the chat if it is new."""
         fields = checks.identity(identity)
@@ -139,7 +142,7 @@ class Conversations(ChatAccess, ConversationRepository):
 
         def work(repository: Self) -> ConversationScope:
             scope = repository.resolve(identity)
-            chat = repository._lock_chat(scope.id)
+            chat = repository._chats.lock(scope.id)
             assert chat is not None  # a conversation's row is never removed
             turns.require_idle(chat)
             chat.advance(self._now(), drop=() if keep_notes else ("notes", "receipts"))
@@ -210,7 +213,7 @@ class Conversations(ChatAccess, ConversationRepository):
 
     def _locked(self, scope_id: str, work: Callable[[Chat | None], T], lock: Lock = "write") -> T:
         def with_lock(repository: Self) -> T:
-            chat = repository._lock_chat(scope_id, lock)
+            chat = repository._chats.lock(scope_id, lock)
             return work(None if chat is None or chat.erased else chat)
 
         return self._atomically(with_lock)

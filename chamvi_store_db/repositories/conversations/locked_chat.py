@@ -5,9 +5,8 @@ from collections.abc import Collection
 from datetime import datetime
 from typing import Final, Literal, NamedTuple
 
-from chamvi_store_db.repositories.base import Role
 from chamvi_store_db.rows.conversation_checks import IDENTITY_FIELDS
-from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.rows.conversations import Row
 
 Part = Literal["items", "notes", "receipts", "identity"]
 Lock = Literal["none", "write", "exclusive"]
@@ -119,7 +118,9 @@ class Chat(ABC):
         """Starts the next generation. Live notes move to it, unless dropped with the other parts named."""
 
 
-class ChatAccess(Role):
+class ChatTable(ABC):
+    """Locks a conversation. `conversations` and `retention` each hold one."""
+
     @abstractmethod
-    def _lock_chat(self, scope_id: str, lock: Lock = "write") -> Chat | None:
+    def lock(self, scope_id: str, lock: Lock = "write") -> Chat | None:
         """Call it inside `_atomically`. `exclusive` also keeps runs from being bound to the chat."""

@@ -19,7 +19,7 @@ from chamvi_store_db.repositories.conversations import recall
 from chamvi_store_db.repositories.conversations.locked_chat import Chat, Survey
 from chamvi_store_db.rows import conversation_checks as checks
 from chamvi_store_db.rows import conversations as rows
-from chamvi_store_db.rows.runs import Row
+from chamvi_store_db.rows.conversations import Row
 from chamvi_store_db.rows.times import utc
 
 

@@ -13,7 +13,7 @@ from chamvi_store_db import (
     TurnStale,
     ValidationError,
 )
-from chamvi_store_db.records.runs import TERMINAL, UNFINISHED
+from chamvi_store_db.records.runs import TERMINAL, UNFINISHED, Status
 from chamvi_store_db.testing.contract.base import ids
 from chamvi_store_db.testing.contract.conversations.base import IDENTITY, ChatCases
 from chamvi_store_db.testing.contract.samples import (
@@ -104,7 +104,7 @@ class RetentionCases(ChatCases):
         assert freed == [True, False]
 
     @pytest.mark.parametrize("status", UNFINISHED)
-    def test_delete_run_refuses_an_unfinished_run(self, status: str) -> None:
+    def test_delete_run_refuses_an_unfinished_run(self, status: Status) -> None:
         self._add_finished()
         self.runs.update("run", status=status)
         with self.refused(InvalidRunStateError, status):

@@ -1,0 +1,20 @@
+"""Locks as rows."""
+
+from datetime import datetime
+from typing import TypedDict
+
+from chamvi_store_db import limits
+
+
+class LockRow(TypedDict):
+    key: str
+    owner: str
+    expires_at: datetime
+
+
+def lock_row(key: object, owner: object, now: datetime, ttl: object) -> LockRow:
+    return {
+        "key": limits.text(key, "key", limits.KEY),
+        "owner": limits.text(owner, "owner", limits.NAME),
+        "expires_at": limits.deadline(now, ttl, "ttl"),
+    }
