@@ -4,11 +4,14 @@ import re
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any, Final, TypeGuard, TypeVar
+from uuid import UUID
 
 from chamvi_store_db.errors import invalid
 
 T = TypeVar("T")
 S = TypeVar("S", bound=str)
+Id = str | int | UUID
+"""What a caller may give as an id or a key."""
 
 # Lengths, in characters.
 AGENT: Final = 64
@@ -60,9 +63,29 @@ def optional_text(value: object, field: str, most: int = FREE_TEXT) -> str | Non
     return None if value is None else text(value, field, most)
 
 
+def spelled(value: object) -> object:
+    """A `UUID` or an `int`, given as an id or a key, means its text. Anything else stays as it is."""
+    if type(value) is str or isinstance(value, bool):
+        return value
+    if isinstance(value, int):
+        return (
+            int.__repr__(value) if value.bit_length() < 14_000 else "9" * INTEGER_DIGITS
+        )  # too long for any id
+    return UUID.__str__(value) if isinstance(value, UUID) else value
+
+
+def identifier(value: object, field: str, most: int) -> str:
+    """An id or a key to store."""
+    return text(spelled(value), field, most)
+
+
+def optional_identifier(value: object, field: str, most: int) -> str | None:
+    return None if value is None else identifier(value, field, most)
+
+
 def lookup(value: object, field: str, most: int) -> str | None:
     """An identifier to search by. One that could not have been stored is `None`, which equals no row."""
-    value = string(value, field)
+    value = string(spelled(value), field)
     return value if storable(value, most) else None
 
 

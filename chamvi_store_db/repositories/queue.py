@@ -77,8 +77,8 @@ def _fence(run: Run) -> tuple[str, tuple[Condition, ...]]:
     limits.instance(run, Run, "run")
     if not isinstance(run.claim, Claim):
         raise invalid("run", "has no claim; pass the run that queue.claim_next() returned")
-    owner = limits.text(run.claim.owner, "claim.owner", limits.NAME)
-    return limits.text(run.id, "id", limits.ID), (
+    owner = limits.identifier(run.claim.owner, "claim.owner", limits.NAME)
+    return limits.identifier(run.id, "id", limits.ID), (
         ("status", "in", ("running",)),
         ("claim_owner", "is", owner),
     )
@@ -118,11 +118,11 @@ class Queue(Repository):
         if row["status"] != "queued" or run.claim is not None:
             raise invalid("run", "must be queued and unclaimed to be enqueued")
         if run.concurrency_key is None:
-            row["concurrency_key"] = limits.optional_text(
+            row["concurrency_key"] = limits.optional_identifier(
                 run.trigger.concurrency_key, "trigger.concurrency_key", limits.NAME
             )
         limits.duration(ttl, "ttl")
-        scope = limits.optional_text(scope, "scope", limits.SCOPE)
+        scope = limits.optional_identifier(scope, "scope", limits.SCOPE)
         key = run.trigger.idempotency_key if key is None else key
         if key is None or key == "":  # as a key, a missing header would make all such runs duplicates
             return IdempotencyClaim(self._runs.insert(row), row["id"])

@@ -142,14 +142,14 @@ class Runs(Repository, RunRepository):
         if after is not None:
             limits.instance(after, Run, "after")
             created_at = limits.moment(after.created_at, "after.created_at")
-            query = query._replace(after=(created_at, limits.text(after.id, "after.id", limits.ID)))
+            query = query._replace(after=(created_at, limits.identifier(after.id, "after.id", limits.ID)))
         return [to_run(row) for row in self._list(query)]
 
     def claim(self, id: str, owner: str, ttl: timedelta) -> bool:
         """Wins if the run has no live claim, not even by `owner`. The status plays no part."""
         now = self._now()
         columns: RunColumns = {
-            "claim_owner": limits.text(owner, "owner", limits.NAME),
+            "claim_owner": limits.identifier(owner, "owner", limits.NAME),
             "claim_expires_at": limits.deadline(now, ttl, "ttl"),
         }
         change = Change((("claim_expires_at", "unset or by", now),), columns)
@@ -159,7 +159,7 @@ class Runs(Repository, RunRepository):
         """Moves the expiry of `owner`'s live claim to now + `ttl`."""
         now = self._now()
         guard: tuple[Condition, ...] = (
-            ("claim_owner", "is", limits.text(owner, "owner", limits.NAME)),
+            ("claim_owner", "is", limits.identifier(owner, "owner", limits.NAME)),
             ("claim_expires_at", "after", now),
         )
         change = Change(guard, {"claim_expires_at": limits.deadline(now, ttl, "ttl")})

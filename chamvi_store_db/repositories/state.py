@@ -22,7 +22,7 @@ def _agent(agent: object) -> str | None:
 class State(Repository, StateRepository):
     def set(self, agent: str, key: str, value: Any) -> None:
         """Stores a value. `None` is one."""
-        agent, key = limits.text(agent, "agent", limits.AGENT), limits.text(key, "key", limits.KEY)
+        agent, key = limits.text(agent, "agent", limits.AGENT), limits.identifier(key, "key", limits.KEY)
         self._set(agent, key, values.encode(value, "value"))
 
     def set_many(self, agent: str, mapping: Mapping[str, Any]) -> None:
@@ -30,7 +30,7 @@ class State(Repository, StateRepository):
         agent, size = limits.text(agent, "agent", limits.AGENT), 0
         texts: dict[str, str] = {}
         for index, (key, value) in enumerate(limits.mapping(mapping, "mapping").items()):
-            key = limits.text(key, "key", limits.KEY)
+            key = limits.identifier(key, "key", limits.KEY)
             texts[key] = values.encode(value, f"mapping.values()[{index}]")
             size = limits.call_size((key, texts[key]), "mapping", size)
         if texts:

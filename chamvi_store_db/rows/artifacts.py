@@ -31,8 +31,8 @@ def artifact_row(artifact: Artifact, data: Any) -> ArtifactRow:
     if size > limits.ARTIFACT_BYTES:
         raise invalid("data", f"is larger than {limits.ARTIFACT_BYTES // 2**20} MiB")
     return {
-        "id": limits.text(artifact.id, "id", limits.ID),
-        "run_id": limits.text(artifact.run_id, "run_id", limits.ID),
+        "id": limits.identifier(artifact.id, "id", limits.ID),
+        "run_id": limits.identifier(artifact.run_id, "run_id", limits.ID),
         "agent": limits.text(artifact.agent, "agent", limits.AGENT),
         "media_type": limits.text(artifact.media_type, "media_type"),
         "filename": limits.optional_text(artifact.filename, "filename"),

@@ -35,7 +35,7 @@ def checkpoint_row(checkpoint: Checkpoint | CheckpointAppend) -> CheckpointRow:
         scope_id = checks.scope_id(binding.scope_id)
         generation = limits.integer(binding.generation, "conversation.generation")
     return {
-        "run_id": limits.text(checkpoint.run_id, "run_id", limits.ID),
+        "run_id": limits.identifier(checkpoint.run_id, "run_id", limits.ID),
         "step_index": limits.integer(checkpoint.step_index, "step_index"),
         "finish_reason": limits.optional_text(
             checkpoint.finish_reason, "finish_reason", limits.FINISH_REASON

@@ -13,7 +13,7 @@ class EffectRow(TypedDict):
 
 def effect_row(key: object, result: object, run_id: object) -> EffectRow:
     return {
-        "key": limits.text(key, "key", limits.KEY),
-        "run_id": limits.optional_text(run_id, "run_id", limits.ID),
+        "key": limits.identifier(key, "key", limits.KEY),
+        "run_id": limits.optional_identifier(run_id, "run_id", limits.ID),
         "result": values.encode(result, "result"),
     }

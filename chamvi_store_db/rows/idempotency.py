@@ -16,11 +16,11 @@ class KeyRow(TypedDict):
 
 
 def key_row(scope: object, key: object, run_id: object, now: datetime, ttl: object) -> KeyRow:
-    scope, key = limits.text(scope, "scope", limits.SCOPE), limits.text(key, "key", limits.KEY)
+    scope, key = limits.identifier(scope, "scope", limits.SCOPE), limits.identifier(key, "key", limits.KEY)
     return {
         "digest": hashlib.sha256(f"{scope}\0{key}".encode()).digest(),
         "scope": scope,
         "key": key,
-        "run_id": limits.text(run_id, "run_id", limits.ID),
+        "run_id": limits.identifier(run_id, "run_id", limits.ID),
         "expires_at": limits.deadline(now, ttl, "ttl"),
     }

@@ -14,7 +14,7 @@ class LockRow(TypedDict):
 
 def lock_row(key: object, owner: object, now: datetime, ttl: object) -> LockRow:
     return {
-        "key": limits.text(key, "key", limits.KEY),
-        "owner": limits.text(owner, "owner", limits.NAME),
+        "key": limits.identifier(key, "key", limits.KEY),
+        "owner": limits.identifier(owner, "owner", limits.NAME),
         "expires_at": limits.deadline(now, ttl, "ttl"),
     }

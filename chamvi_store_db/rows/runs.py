@@ -75,14 +75,14 @@ class RunRow(RunColumns):
 
 def _claim(claim: Any, field: str) -> tuple[Any, ...]:
     limits.instance(claim, Claim, field)
-    return limits.text(claim.owner, "claim.owner", limits.NAME), limits.moment(
+    return limits.identifier(claim.owner, "claim.owner", limits.NAME), limits.moment(
         claim.expires_at, "claim.expires_at"
     )
 
 
 def _waiting(waiting: Any, field: str) -> tuple[Any, ...]:
     text = json_records.encode(waiting, WaitPoint, field)
-    return text, limits.text(waiting.approval_id, "waiting.approval_id", limits.NAME)
+    return text, limits.identifier(waiting.approval_id, "waiting.approval_id", limits.NAME)
 
 
 def _binding(binding: Any, field: str) -> tuple[Any, ...]:
@@ -108,8 +108,8 @@ _RUN_FIELDS: Final[dict[str, tuple[str | tuple[str, ...], Callable[[Any, str], A
     "usage": ("usage", _record(Usage)),
     "created_at": ("created_at", limits.moment),
     "updated_at": ("updated_at", limits.moment),
-    "concurrency_key": ("concurrency_key", _with(limits.text, limits.NAME)),
-    "address": ("thread", _with(limits.text, limits.NAME)),
+    "concurrency_key": ("concurrency_key", _with(limits.identifier, limits.NAME)),
+    "address": ("thread", _with(limits.identifier, limits.NAME)),
     "output": ("output", values.encode),
     "error": ("error", _record(RunError)),
     "waiting": (("waiting", "approval_id"), _waiting),
@@ -150,7 +150,7 @@ def run_columns(fields: Mapping[str, Any]) -> RunColumns:
 def run_row(run: Run) -> RunRow:
     limits.instance(run, Run, "run")
     columns = run_columns({field: getattr(run, field) for field in _RUN_FIELDS})
-    return {**columns, "id": limits.text(run.id, "id", limits.ID)}
+    return {**columns, "id": limits.identifier(run.id, "id", limits.ID)}
 
 
 def _to_binding(row: Mapping[str, Any]) -> ConversationBinding:

@@ -17,7 +17,10 @@ class DocumentRow(TypedDict):
 
 def document_row(agent: object, collection: object, id: object, doc: object) -> DocumentRow:
     agent = limits.text(agent, "agent", limits.AGENT)
-    collection, id = limits.text(collection, "collection", limits.NAME), limits.text(id, "id", limits.NAME)
+    collection, id = (
+        limits.text(collection, "collection", limits.NAME),
+        limits.identifier(id, "id", limits.NAME),
+    )
     text = values.encode(doc, "doc")
     fields, names = document_index.index(agent, collection, text)
     return DocumentRow(agent=agent, collection=collection, id=id, doc=text, fields=fields, field_names=names)

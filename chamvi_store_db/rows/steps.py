@@ -26,7 +26,7 @@ class StepRow(TypedDict):
 def step_row(step: Step, path: str = "") -> StepRow:
     limits.instance(step, Step, path[:-1] or "step")
     return {
-        "run_id": limits.text(step.run_id, f"{path}run_id", limits.ID),
+        "run_id": limits.identifier(step.run_id, f"{path}run_id", limits.ID),
         "step_index": limits.integer(step.index, f"{path}index"),
         "kind": limits.choice(step.kind, f"{path}kind", ("llm", "tool", "wait")),
         "name": limits.optional_text(step.name, f"{path}name", limits.NAME),

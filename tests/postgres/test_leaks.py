@@ -137,7 +137,7 @@ def test_the_stores_own_refusals_show_no_content(any_store):
     for call in (
         lambda: store.state.set(AGENT, "key", [TEXT, TEXT.encode()]),
         lambda: store.state.set(AGENT, "key", {"text": TEXT, "set": {TEXT}}),
-        lambda: store.state.set(AGENT, "key", [TEXT + "\ud83d", float("nan")]),
+        lambda: store.state.set(AGENT, "key", [TEXT + "\ud83d", object()]),
         lambda: store.state.set(AGENT, TEXT * 99, 1),
         lambda: store.state.set(AGENT, TEXT + "\ud83d", 1),
         lambda: store.state.find_one_or_fail(AGENT, TEXT),

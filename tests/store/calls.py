@@ -63,7 +63,7 @@ run_ids, agents, keys = one(*RUN_IDS * 9, "a\0"), one(*AGENTS, AGENTS[0]), one(*
 owners, statuses, small = one("w1", "w2"), one(*RunStatus), st.integers(0, 3)
 times = one(0, 1, -1, 3, 5, 8, 13, 21, 60).map(at)
 spans = one(*[5, 30, 1, 2] * 5, 0).map(lambda seconds: timedelta(seconds=seconds))
-values = one(None, 1, 1.0, True, "a\0", [1], {"a": 1}, {"a": 1.0, "b": None}, {"b": True}, {"a": b"x"})
+values = one(None, 1, 1.0, True, "a\0", [1], {"a": 1}, {"a": 1.0, "b": None}, {"b": True}, {"a": 1j})
 identities = one(*IDENTITIES[:1] * 6, IDENTITIES[1])
 concurrency_keys = one(None, "x", "x", "y")
 waits = st.builds(samples.make_wait, one("p", "p", "q"), expires_at=one(600, 600, 21, 5).map(at))

@@ -118,7 +118,7 @@ class AbsenceCases(Cases):
     def test_a_lookup_by_something_other_than_text_is_refused(self) -> None:
         bad: Any
         for path, query in QUERIES.items():
-            for bad in (None, 1, b"name"):
+            for bad in (None, 1.0, True, b"name"):
                 with pytest.raises(ValidationError):
                     attrgetter(path)(self.subject)(*query.arguments[:-1], bad)
 

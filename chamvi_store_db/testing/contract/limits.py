@@ -115,7 +115,7 @@ class LimitCases(Cases):
     def test_an_identifier_is_clean_text_within_its_limit(self, name: str) -> None:
         most, write = TEXTS[name]
         self.add()
-        bad = ["private".ljust(most, "x") + " ", "private\0", "private\ud83d", b"private", 1]
+        bad = ["private".ljust(most, "x") + " ", "private\0", "private\ud83d", b"private", 1.0, True]
         errors = [str(error) for error in self.rejects(lambda value: write(self, value), bad)]
         assert str(most) in errors[0].replace(",", "")
         assert all(name.split()[-1] in error and "private" not in error for error in errors)

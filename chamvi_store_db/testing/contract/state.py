@@ -70,7 +70,9 @@ class StateCases(Cases):
 
     def test_set_many_writes_all_or_nothing(self) -> None:
         set_many = self.extra("state.set_many")
-        self.rejects(lambda bad: set_many(AGENT, {"a": 1, **bad, "z": 2}), [{"k": b"x"}, {"k\0": 1}, {1: 1}])
+        self.rejects(
+            lambda bad: set_many(AGENT, {"a": 1, **bad, "z": 2}), [{"k": b"x"}, {"k\0": 1}, {1.0: 1}]
+        )
 
     def test_a_document_is_replaced_whole_and_deleted_in_one_collection(self) -> None:
         places = [(AGENT, "docs"), (AGENT, "other"), ("billing", "docs")]

@@ -121,6 +121,6 @@ class JournalCases(ChatCases):
     def test_confirmed_ids_are_a_collection_of_strings(self) -> None:
         self.begin()
         self.rejects(
-            lambda bad: self.chats.end_turn(self.scope, "run", confirmed_emit_ids=bad), ["a", [1], 1]
+            lambda bad: self.chats.end_turn(self.scope, "run", confirmed_emit_ids=bad), ["a", [1.0], 1]
         )
         assert self.chats.active_run(self.scope) == "run"

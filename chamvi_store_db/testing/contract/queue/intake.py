@@ -38,7 +38,11 @@ class IntakeCases(Cases):
         assert self.stored() == run
 
     def test_enqueue_takes_only_a_queued_and_unclaimed_run(self) -> None:
-        runs = [make_run(status="running"), make_run(claim=Claim("worker", at(-1))), make_run(output=b"x")]
+        runs = [
+            make_run(status="running"),
+            make_run(claim=Claim("worker", at(-1))),
+            make_run(output=object()),
+        ]
         self.rejects(lambda run: self.queue.enqueue(run, scope="scope", key="key"), runs)
         assert self.idempotency.claim("scope", "key", "other", TTL).created is True
 

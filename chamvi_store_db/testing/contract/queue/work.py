@@ -113,9 +113,9 @@ class WorkCases(Cases):
         turn = {"steps": [make_step()], "checkpoint": make_checkpoint(), "usage": Usage(1), "renew": TTL}
         parts = [
             {"steps": [make_step(), make_step("other")]},
-            {"steps": [make_step(), make_step(output=b"x")]},
+            {"steps": [make_step(), make_step(output=object())]},
             {"checkpoint": make_checkpoint("other")},
-            {"checkpoint": make_checkpoint(messages=[b"x"])},
+            {"checkpoint": make_checkpoint(messages=[object()])},
             {"usage": 1},
             *({"renew": bad} for bad in [*BAD_DURATIONS, timedelta(0)]),
         ]
@@ -185,7 +185,7 @@ class WorkCases(Cases):
         run = self._working()
         self.rejects(lambda status: self.queue.finish(run, status), [*UNFINISHED, "done", None])
         self.rejects(
-            lambda bad: self.queue.finish(run, "failed", **bad), [{"output": b"x"}, {"error": "text"}]
+            lambda bad: self.queue.finish(run, "failed", **bad), [{"output": object()}, {"error": "text"}]
         )
         self.rejects(lambda delay: self.queue.release(run, delay=delay), BAD_DURATIONS)
         self.rejects(lambda wait: self.queue.pause(run, wait), [None, make_wait("a" * 256), make_wait("\0")])
@@ -209,7 +209,7 @@ class WorkCases(Cases):
         for approval_id in ("first", "", "second\0"):
             with self.refused(InvalidRunStateError):
                 self.queue.resume("run", approval_id, "yes")
-        self.rejects(lambda answer: self.queue.resume("run", "second", answer), [None, b"x"])
+        self.rejects(lambda answer: self.queue.resume("run", "second", answer), [None, object()])
 
     def test_a_wait_times_out_at_its_expiry_and_comes_back_with_no_answer(self) -> None:
         wait = make_wait(expires_at=START + TTL)
