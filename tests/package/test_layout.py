@@ -37,7 +37,7 @@ LAYERS = [
     "rows",
     "values",
     "records",
-    "limits clock",
+    "limits clock concurrency",
     "errors",
 ]
 DEPTH = {part: depth for depth, line in enumerate(LAYERS) for part in line.split()}

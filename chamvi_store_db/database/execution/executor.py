@@ -32,6 +32,8 @@ class Executor(ABC):
         self.schema = schema
         self.clock = clock
         self.hints = hints
+        self.root = self
+        self._kept: dict[object, Any] = {}
 
     @abstractmethod
     def run(self, statement: Statement[Any], params: Params) -> Tuples:
@@ -44,6 +46,14 @@ class Executor(ABC):
     @abstractmethod
     def transaction(self) -> "AbstractContextManager[Executor]":
         """A transaction for the caller to fill, or a savepoint inside one."""
+
+    def run_together(self, *calls: tuple[Statement[Any], Params]) -> list[Tuples]:
+        """Runs statements in order, atomically. Each sees what committed while those before it waited."""
+        return self.transact(lambda executor: [executor.run(*call) for call in calls])
+
+    def kept(self, kind: "Callable[[Executor], T]") -> T:
+        """The one `kind(root)` that a store and its views share, where `root` is the store's own executor."""
+        return self._kept.get(kind) or self._kept.setdefault(kind, kind(self.root))  # type: ignore[no-any-return]
 
     def rows(self, statement: Statement[R], params: Params) -> list[R]:
         columns = statement.template[1]
@@ -79,6 +89,7 @@ class TransactionExecutor(Executor):
 
     def __init__(self, parent: Executor, connection: Callable[[], StoreConnection]) -> None:
         super().__init__(parent.engine, parent.schema, parent.clock, parent.hints)
+        self.root, self._kept = parent.root, parent._kept
         self._connection = connection
 
     def run(self, statement: Statement[Any], params: Params) -> Tuples:
