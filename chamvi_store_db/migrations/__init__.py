@@ -23,6 +23,14 @@ def pending_migrations(engine: Engine, *, schema: str | None = None) -> list[str
     return pending(check_engine(engine, is_async=False), schema)
 
 
+def include_name(name: str | None, kind: str, parent_names: object) -> bool:
+    """For `context.configure(include_name=...)` in an application's own Alembic environment.
+
+    It hides the store's tables, which autogenerate would otherwise offer to drop.
+    """
+    return not (kind == "table" and name is not None and name.startswith("chamvi_"))
+
+
 def migrate(engine: Engine, schema: str | None) -> list[str]:
     """`migrate_store` for an engine that is already checked, which may be the sync side of an async one."""
     from chamvi_store_db.migrations import catalog, runner

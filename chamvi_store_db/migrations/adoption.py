@@ -8,11 +8,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from alembic.operations import Operations
+from alembic.runtime.migration import MigrationContext
 from sqlalchemy import Connection, Engine, text
 
 from chamvi_store_db import limits
 from chamvi_store_db.errors import SchemaError
-from chamvi_store_db.migrations import VERSION_TABLE, catalog, runner, typescript
+from chamvi_store_db.migrations import VERSION_TABLE, catalog, rights, runner, typescript
 from chamvi_store_db.migrations.typescript import TABLES
 from chamvi_store_db.rows import document_index
 
@@ -62,15 +64,6 @@ _FOREIGN_KEYS = """
            conrelid::regclass::text AS child, confrelid::regclass::text AS parent
     FROM pg_constraint
     WHERE contype = 'f' AND conparentid = 0 AND confrelid = ANY (CAST(:tables AS regclass[]))"""
-_RIGHTS = """
-    SELECT format('ALTER TABLE %I OWNER TO %s', CAST(:new AS text), relowner::regrole)
-    FROM pg_class WHERE oid = CAST(:old AS regclass) AND pg_get_userbyid(relowner) <> current_user
-    UNION ALL
-    SELECT format('GRANT %s ON %I TO %s%s', privilege_type, CAST(:new AS text),
-                  CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END,
-                  CASE WHEN is_grantable THEN ' WITH GRANT OPTION' END)
-    FROM pg_class, aclexplode(relacl)
-    WHERE oid = CAST(:old AS regclass) AND grantee <> relowner AND (:writable OR privilege_type = 'SELECT')"""
 
 
 @dataclass(frozen=True)
@@ -128,8 +121,9 @@ def _convert(connection: Connection, progress: Callable[[str], object]) -> Adopt
     )
     heirs = {table: table for table in TABLES}
     heirs |= {"chamvi_checkpoint_messages": "chamvi_checkpoints", VERSION_TABLE: "chamvi_runs"}
+    op = Operations(MigrationContext.configure(connection))
     for new, old in heirs.items():
-        _run_generated(connection, _RIGHTS, new=new, old=f"old_{old}", writable=new != VERSION_TABLE)
+        rights.inherit(op, f"old_{old}", new, read_only=new == VERSION_TABLE)
     _run(connection, f"DROP TABLE {', '.join(f'old_{table}' for table in TABLES)}")
     _run(connection, f"ANALYZE {', '.join(heirs)}")
 

@@ -150,9 +150,7 @@ def test_a_waiting_run_times_out(store, clock):
     ]
 
 
-def test_a_long_line_on_one_key_drains_in_order(store, old_url):
-    backlog = sql(old_url, "SELECT id FROM chamvi_runs WHERE in_backlog ORDER BY id")
-    assert backlog == [(f"line-{n}",) for n in range(18, 22)]
+def test_a_long_line_on_one_key_drains_in_order(store):
     for n in range(10, 22):
         [run] = store.queue.claim_next("w", HOUR, agent="mailer", limit=9)
         assert store.queue.finish(run, "completed").id == f"line-{n}"

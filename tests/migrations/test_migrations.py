@@ -56,7 +56,7 @@ def test_the_revisions_build_what_the_models_declare(database_url, empty_url):
         return {
             row
             for row in structure(url)
-            if row[0] not in ("table", "compression") and "alembic" not in row[1]
+            if row[0] not in ("table", "compression", "view") and "alembic" not in row[1]
         }
 
     metadata.create_all(engine_for(empty_url))

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import psycopg
+from alembic.operations import Operations
+from alembic.runtime.migration import MigrationContext
 from sqlalchemy import NullPool
 
 from chamvi_store_db import create_store_engine
@@ -32,6 +34,13 @@ def sql(url, statement, parameters=None):
     with connect(url) as connection:
         cursor = connection.execute(statement, parameters)
         return cursor.fetchall() if cursor.description is not None else None
+
+
+@contextmanager
+def operations(url):
+    """What a revision is given, in a transaction."""
+    with engine_for(url).begin() as connection:
+        yield Operations(MigrationContext.configure(connection))
 
 
 def start(module, *arguments, env=None, **options):
@@ -95,7 +104,7 @@ def tables(url, schema="public"):
 
 
 def structure(url, schema="public"):
-    """The store's tables, columns, constraints and indexes, but for column order and NOT VALID."""
+    """All that the store has in the schema, but for rights, column order and NOT VALID."""
     with connect(url) as connection:
         connection.execute("SELECT set_config('search_path', quote_ident(%s), false)", [schema])
         rows = connection.execute("""
@@ -109,6 +118,11 @@ def structure(url, schema="public"):
                   FROM ours JOIN pg_attribute ON attrelid = oid WHERE attnum > 0 AND NOT attisdropped
             UNION SELECT 'constraint', conname, replace(pg_get_constraintdef(c.oid), ' NOT VALID', '')
                   FROM ours JOIN pg_constraint c ON conrelid = ours.oid
+            UNION SELECT 'view', relname, pg_get_viewdef(oid) FROM pg_class
+                  WHERE relkind = 'v' AND relname ~ 'chamvi_' AND pg_table_is_visible(oid)
+            UNION SELECT 'sequence', relname, concat_ws(' ', seqtypid::regtype, seqincrement, seqcache)
+                  FROM pg_sequence JOIN pg_class ON oid = seqrelid
+                  WHERE relname ~ 'chamvi_' AND pg_table_is_visible(oid)
             UNION SELECT 'index', relname, pg_get_indexdef(indexrelid, 0, true)
                   FROM ours JOIN pg_index ON indrelid = oid""")
         return set(rows)
