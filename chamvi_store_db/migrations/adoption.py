@@ -54,9 +54,14 @@ _JOINS = {
 _DOCUMENTS_A_BATCH = 100
 
 # Each query below returns statements. The server quotes the names in them.
+# This one frees the names that ours will take: of sequences, and on PostgreSQL 18 of NOT NULL constraints.
 _MAKE_WAY = """
     SELECT format('ALTER TABLE %s RENAME CONSTRAINT %I TO %I', conrelid::regclass, conname, 'old_' || oid)
-    FROM pg_constraint WHERE contype = 'n' AND conrelid = ANY (CAST(:tables AS regclass[]))"""
+    FROM pg_constraint WHERE contype = 'n' AND conrelid = ANY (CAST(:tables AS regclass[]))
+    UNION ALL
+    SELECT format('ALTER SEQUENCE %s RENAME TO %I', objid::regclass, 'old_' || objid)
+    FROM pg_depend JOIN pg_sequence ON classid = 'pg_class'::regclass AND objid = seqrelid
+    WHERE refclassid = 'pg_class'::regclass AND refobjid = ANY (CAST(:tables AS regclass[]))"""
 _FOREIGN_KEYS = """
     SELECT format('ALTER TABLE %s DROP CONSTRAINT %I', conrelid::regclass, conname) AS drop,
            format('ALTER TABLE %s ADD CONSTRAINT %I %s', conrelid::regclass, conname,
@@ -103,7 +108,7 @@ def adopt(
 def _convert(connection: Connection, progress: Callable[[str], object]) -> Adoption:
     dropped_indexes = typescript.added_indexes(connection)
     keys = [key for key in _detach_foreign_keys(connection) if key.child not in TABLES]  # the application's
-    _run_generated(connection, _MAKE_WAY, tables=TABLES)  # PostgreSQL 18 names NOT NULL constraints
+    _run_generated(connection, _MAKE_WAY, tables=TABLES)
     for table in TABLES:
         _run(connection, f"ALTER TABLE {table} RENAME TO old_{table}")
     runner.apply(connection, list(runner.history()[:1]))
