@@ -47,6 +47,7 @@ class AsyncStore(Generic[S]):
 
     def __init__(self, store: S) -> None:
         self._sync = store
+        self.clock = store.clock
         self.runs = AsyncRunRepository(store.runs)
         self.steps = AsyncStepRepository(store.steps)
         self.checkpoints = AsyncCheckpointRepository(store.checkpoints)
@@ -59,6 +60,18 @@ class AsyncStore(Generic[S]):
         self.conversations = AsyncConversationRepository(store.conversations)
         self.queue = AsyncQueue(store.queue)
         self.retention = AsyncRetention(store.retention)
+
+    @asynccontextmanager
+    async def transaction(self) -> AsyncIterator[Self]:
+        """A view whose calls are kept together, or not at all if the block raises."""
+        stack = ExitStack()
+        view = await greenlet_spawn(stack.enter_context, self._sync.transaction())
+        try:
+            yield type(self)(view)
+        except BaseException as error:
+            await greenlet_spawn(stack.__exit__, type(error), error, error.__traceback__)
+            raise
+        await greenlet_spawn(stack.close)
 
     async def purge_expired(self, now: datetime | None = None, *, dry_run: bool = False) -> PurgeResult:
         """Deletes the idempotency keys and locks that have expired by `now`, or by the clock."""
@@ -87,18 +100,6 @@ class AsyncDatabaseStore(AsyncStore[database.DatabaseStore]):
             "connection_or_session",
             f"must be an AsyncConnection or an AsyncSession, not {type(given).__name__}",
         )
-
-    @asynccontextmanager
-    async def transaction(self) -> AsyncIterator[Self]:
-        """A view whose calls commit together, or not at all if the block raises."""
-        stack = ExitStack()
-        view = await greenlet_spawn(stack.enter_context, self._sync.transaction())
-        try:
-            yield type(self)(view)
-        except BaseException as error:
-            await greenlet_spawn(stack.__exit__, type(error), error, error.__traceback__)
-            raise
-        await greenlet_spawn(stack.close)
 
 
 def create_database_store(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from sqlalchemy import Connection, Engine
@@ -64,7 +64,7 @@ class DatabaseStore(BuiltInStore, _DatabaseFields):
 
     @contextmanager
     def transaction(self) -> Iterator[Self]:
-        """A view whose calls commit together, or not at all if the block raises. It can be nested."""
+        """A view whose calls are kept together, or not at all if the block raises. It can be nested."""
         with self._executor.transaction() as executor:
             yield self._on(executor)
 
@@ -73,18 +73,7 @@ class DatabaseStore(BuiltInStore, _DatabaseFields):
         return self._on(self._executor.joining(session_source(current, self._executor.engine)))
 
     def _on(self, executor: Executor) -> Self:
-        """A repository of the user's own stays as it is."""
-        current = {part.name: getattr(self, part.name) for part in fields(self)}
-        moved: dict[str, Any] = {
-            name: type(part)(executor)
-            for name, part in current.items()
-            if isinstance(part, DatabaseRepository)
-        }
-        return replace(self, **moved, _expiring=_expiring(executor), _executor=executor)
-
-
-def _expiring(executor: Executor) -> tuple[DatabaseIdempotencyRepository, DatabaseLockRepository]:
-    return DatabaseIdempotencyRepository(executor), DatabaseLockRepository(executor)
+        return self._moved(DatabaseRepository, executor, _executor=executor)
 
 
 def create_database_store(
@@ -97,7 +86,7 @@ def create_database_store(
 def assemble(engine: Engine, clock: Clock, schema: str | None) -> DatabaseStore:
     """`create_database_store` for an engine that is checked, and may be an async one's sync side."""
     executor = PoolExecutor(engine, limits.schema_name(schema), check_clock(clock), Hints())
-    idempotency, locks = _expiring(executor)
+    idempotency, locks = DatabaseIdempotencyRepository(executor), DatabaseLockRepository(executor)
     return DatabaseStore(
         runs=DatabaseRunRepository(executor),
         steps=DatabaseStepRepository(executor),

@@ -1,9 +1,14 @@
 """The store in memory, for development and tests."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Self
+
 from chamvi_store_db.clock import Clock, check_clock, system_clock
 from chamvi_store_db.memory.agent_revisions import MemoryAgentRevisionRepository
 from chamvi_store_db.memory.artifacts import MemoryArtifactRepository
-from chamvi_store_db.memory.base import Data
+from chamvi_store_db.memory.base import Data, MemoryRepository
 from chamvi_store_db.memory.checkpoints import MemoryCheckpointRepository
 from chamvi_store_db.memory.conversations import MemoryConversationRepository
 from chamvi_store_db.memory.effects import MemoryEffectRepository
@@ -14,7 +19,7 @@ from chamvi_store_db.memory.retention import MemoryRetention
 from chamvi_store_db.memory.runs import MemoryRunRepository
 from chamvi_store_db.memory.state import MemoryStateRepository
 from chamvi_store_db.memory.steps import MemoryStepRepository
-from chamvi_store_db.repositories.store import BuiltInStore
+from chamvi_store_db.repositories.store import BuiltInStore, StoreFields
 
 __all__ = [
     "MemoryAgentRevisionRepository",
@@ -34,8 +39,19 @@ __all__ = [
 ]
 
 
-class MemoryStore(BuiltInStore):
+@dataclass(frozen=True, kw_only=True)
+class _MemoryFields(StoreFields):
+    _data: Data = field(repr=False)
+
+
+class MemoryStore(BuiltInStore, _MemoryFields):
     """Thread-safe, with the same results, refusals and order as the database store."""
+
+    @contextmanager
+    def transaction(self) -> Iterator[Self]:
+        """A view whose calls are undone if the block raises. It can be nested, and other callers wait."""
+        with self._data.transaction() as data:
+            yield self._moved(MemoryRepository, data, _data=data)
 
 
 def create_memory_store(*, clock: Clock = system_clock) -> MemoryStore:
@@ -56,4 +72,5 @@ def create_memory_store(*, clock: Clock = system_clock) -> MemoryStore:
         queue=MemoryQueue(data),
         retention=MemoryRetention(data),
         _expiring=(idempotency, locks),
+        _data=data,
     )

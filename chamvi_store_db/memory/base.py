@@ -1,20 +1,22 @@
 """The memory store's data: the database store's rows, behind one lock."""
 
+import copy
 import functools
 import itertools
-import threading
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
 
 from chamvi_store_db.clock import Clock
+from chamvi_store_db.memory.chat_data import ChatData
+from chamvi_store_db.memory.locking import StoreLock, ViewLock
 from chamvi_store_db.memory.run_index import RunIndex
+from chamvi_store_db.memory.undo import LoggedTable, UndoLog
 from chamvi_store_db.repositories.base import Repository
 from chamvi_store_db.repositories.checkpoints import StoredCheckpoint
 from chamvi_store_db.rows.agent_revisions import RevisionRow
 from chamvi_store_db.rows.artifacts import ArtifactRow
 from chamvi_store_db.rows.checkpoints import CheckpointRow
-from chamvi_store_db.rows.conversations import Row
 from chamvi_store_db.rows.document_index import Filter
 from chamvi_store_db.rows.effects import EffectRow
 from chamvi_store_db.rows.idempotency import KeyRow
@@ -26,15 +28,6 @@ from chamvi_store_db.transcripts.hints import Hints
 T = TypeVar("T")
 P = ParamSpec("P")
 R = TypeVar("R", bound="HoldsData")
-
-
-@dataclass
-class ChatData:
-    row: Row
-    items: dict[int, dict[str | None, Row]] = field(default_factory=dict)
-    """By generation, then by id in the order of insertion."""
-    notes: dict[str | None, Row] = field(default_factory=dict)
-    receipts: dict[tuple[int, str], Row] = field(default_factory=dict)
 
 
 class StoredDocument(NamedTuple):
@@ -51,7 +44,8 @@ class Data:
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
         self.hints = Hints()
-        self.lock = threading.RLock()
+        self.lock: StoreLock | ViewLock = StoreLock()
+        self.undo: UndoLog | None = None
         self.sequence = itertools.count(1)
         self.runs = RunIndex()
         self.steps: dict[str | None, list[StepRow]] = {}
@@ -65,6 +59,30 @@ class Data:
         self.artifact_ids: dict[str | None, list[str]] = {}
         self.revisions: dict[str | None, RevisionRow] = {}
         self.chats: dict[str, ChatData] = {}
+
+    @contextmanager
+    def transaction(self) -> "Iterator[Data]":
+        """The data as a transaction's view has it: each table logs what it must put back."""
+        if self.undo:
+            with self.lock:  # which refuses a view that is over
+                savepoint = self.undo.savepoint()
+            with savepoint:
+                yield self
+            return
+        assert isinstance(self.lock, StoreLock)
+        view, log, lock = copy.copy(self), UndoLog(), ViewLock(self.lock)
+        view.undo, view.lock = log, lock
+        vars(view).update(
+            {name: LoggedTable(part, log) for name, part in vars(self).items() if type(part) is dict}
+        )
+        self.lock.begin()
+        self.runs.undo = log
+        try:
+            with log.savepoint():
+                yield view
+        finally:
+            self.runs.undo, lock.is_open = None, False
+            self.lock.end()
 
     def live_chat(self, scope_id: str) -> ChatData | None:
         chat = self.chats.get(scope_id)

@@ -4,10 +4,12 @@ import heapq
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 from datetime import datetime
+from functools import partial
 from itertools import takewhile
 from operator import itemgetter
 from typing import Any
 
+from chamvi_store_db.memory.undo import UndoLog
 from chamvi_store_db.records.runs import UNFINISHED
 from chamvi_store_db.rows.runs import RunRow
 
@@ -35,20 +37,32 @@ class RunIndex:
         self._ready: list[Entry] = []
         self._timed: list[Entry] = []
         self._lines: dict[tuple[str, str | None], list[Entry]] = {}
+        self.undo: UndoLog | None = None
 
     def put(self, row: RunRow) -> RunRow:
-        old = self.rows.get(row["id"])
-        reorder = old is None or _ordering(old) != _ordering(row)
-        if old and reorder:
-            self._index(old, present=False)
-        self.rows[row["id"]] = row
-        if reorder:
-            self._index(row, present=True)
+        self._log(row["id"])
+        self._set(row["id"], row)
         return row
 
     def remove(self, id: str) -> None:
-        self._index(self.rows[id], present=False)
-        del self.rows[id]
+        self._log(id)
+        self._set(id, None)
+
+    def _log(self, id: str) -> None:
+        if self.undo:
+            self.undo.steps.append(partial(self._set, id, self.rows.get(id)))
+
+    def _set(self, id: str, row: RunRow | None) -> None:
+        old = self.rows.get(id)
+        reorder = not (old and row) or _ordering(old) != _ordering(row)
+        if old and reorder:
+            self._index(old, present=False)
+        if row is None:
+            del self.rows[id]
+            return
+        self.rows[id] = row
+        if reorder:
+            self._index(row, present=True)
 
     def candidates(self, now: datetime) -> Iterator[RunRow]:
         """The runs whose time has come, longest due first. Of a line, only the first can be queued."""

@@ -1,12 +1,17 @@
 """What the two built-in stores share."""
 
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
+from typing import Any, Self
 
+from chamvi_store_db.clock import Clock
 from chamvi_store_db.protocols import Store
 from chamvi_store_db.records.data import PurgeResult
 from chamvi_store_db.repositories.agent_revisions import AgentRevisions
 from chamvi_store_db.repositories.artifacts import Artifacts
+from chamvi_store_db.repositories.base import Repository
 from chamvi_store_db.repositories.checkpoints import Checkpoints
 from chamvi_store_db.repositories.conversations import Conversations
 from chamvi_store_db.repositories.effects import Effects
@@ -29,7 +34,7 @@ class StoreFields(Store):
     """The backend's own, even if `dataclasses.replace` puts others in the public fields."""
 
 
-class BuiltInStore(StoreFields):
+class BuiltInStore(StoreFields, ABC):
     """All ten repositories, and what needs the backend's own data.
 
     This and its subclasses are not decorated as dataclasses, or `replace` would demand these very classes.
@@ -45,6 +50,26 @@ class BuiltInStore(StoreFields):
     artifacts: Artifacts
     agent_revisions: AgentRevisions
     conversations: Conversations
+
+    @property
+    def clock(self) -> Clock:
+        """Where this store gets the time."""
+        return self._expiring[0]._clock
+
+    @abstractmethod
+    def transaction(self) -> AbstractContextManager[Self]:
+        """A view whose calls are kept together, or not at all if the block raises. It can be nested."""
+
+    def _moved(self, kind: type[Repository], backend: object, **changes: Any) -> Self:
+        """The store with each repository of that kind made anew on `backend`. A user's own stays as it is."""
+
+        def make(part: Any) -> Any:
+            return type(part)(backend)
+
+        parts = {each.name: getattr(self, each.name) for each in fields(self)}
+        changes |= {name: make(part) for name, part in parts.items() if isinstance(part, kind)}
+        changes["_expiring"] = tuple(map(make, self._expiring))
+        return replace(self, **changes)
 
     def purge_expired(self, now: datetime | None = None, *, dry_run: bool = False) -> PurgeResult:
         """Deletes the idempotency keys and locks that have expired by `now`, or by the clock."""

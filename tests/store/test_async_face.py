@@ -26,7 +26,7 @@ OWN_TYPES = {"engine", "connection_or_session", "is_settled"}
 
 def methods(target, prefix=""):
     for name, part in inspect.getmembers(target):
-        if not name.startswith("_"):
+        if not name.startswith("_") and name != "clock":
             yield from [(prefix + name, part)] if callable(part) else methods(part, f"{name}.")
 
 

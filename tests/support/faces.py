@@ -41,6 +41,10 @@ class Blocking:
 
     def __getattr__(self, name):
         part = getattr(self._target, name)
+        if name == "clock":
+            return part
+        if name == "transaction":
+            return partial(self._transaction, part)
         if not callable(part):
             return Blocking(part, self._wait)
         assert inspect.iscoroutinefunction(part)
@@ -51,6 +55,17 @@ class Blocking:
             return self._wait(part(*args, **kwargs))
 
         return call
+
+    @contextmanager
+    def _transaction(self, begin):
+        block = begin()
+        view = self._wait(block.__aenter__())
+        try:
+            yield Blocking(view, self._wait)
+        except BaseException as error:
+            self._wait(block.__aexit__(type(error), error, error.__traceback__))
+            raise
+        self._wait(block.__aexit__(None, None, None))
 
 
 def empty(engine, schema="public"):

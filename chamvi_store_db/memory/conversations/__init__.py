@@ -2,7 +2,8 @@
 
 from datetime import datetime
 
-from chamvi_store_db.memory.base import ChatData, Data, MemoryRepository, locked
+from chamvi_store_db.memory.base import Data, MemoryRepository, locked
+from chamvi_store_db.memory.chat_data import ChatData
 from chamvi_store_db.memory.conversations.locked_chat import MemoryChatTable, live_notes
 from chamvi_store_db.repositories.conversations import RECEIPT_PAGE, Conversations, Scope
 from chamvi_store_db.repositories.conversations.locked_chat import NO_TURN

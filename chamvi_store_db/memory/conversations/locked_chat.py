@@ -3,7 +3,8 @@
 from collections.abc import Collection
 from datetime import datetime
 
-from chamvi_store_db.memory.base import ChatData, Data, HoldsData
+from chamvi_store_db.memory.base import Data, HoldsData
+from chamvi_store_db.memory.chat_data import ChatData
 from chamvi_store_db.repositories.conversations.locked_chat import (
     NO_IDENTITY,
     NO_TURN,

@@ -25,6 +25,7 @@ from chamvi_store_db.testing.contract.retention import RetentionCases
 from chamvi_store_db.testing.contract.runs import RunCases
 from chamvi_store_db.testing.contract.state import StateCases
 from chamvi_store_db.testing.contract.steps import StepCases
+from chamvi_store_db.testing.contract.transactions import TransactionCases
 from chamvi_store_db.testing.contract.values import ValueCases
 
 
@@ -41,6 +42,7 @@ class SerialStoreContract(
     ConversationCases,
     QueueCases,
     RetentionCases,
+    TransactionCases,
     AbsenceCases,
     ValueCases,
     LimitCases,
