@@ -3,16 +3,25 @@
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from chamvi_store_db.rows.conversations import Row
+from chamvi_store_db.rows.conversations import ChatRow, ItemRow, NoteRow, ReceiptRow, TurnRow
+
+
+class StoredItem(ItemRow):
+    seq: int
+    size: int
+    """The bytes of its text."""
 
 
 @dataclass
 class ChatData:
-    row: Row
-    items: dict[int, dict[str | None, Row]] = field(default_factory=dict)
+    """Rows are replaced and never changed, so a copy can share them."""
+
+    row: ChatRow
+    turn: TurnRow | None = None
+    items: dict[int, dict[str | None, StoredItem]] = field(default_factory=dict)
     """By generation, then by id in the order of insertion."""
-    notes: dict[str | None, Row] = field(default_factory=dict)
-    receipts: dict[tuple[int, str], Row] = field(default_factory=dict)
+    notes: dict[str | None, NoteRow] = field(default_factory=dict)
+    receipts: dict[tuple[int, str], ReceiptRow] = field(default_factory=dict)
 
     def __copy__(self) -> Self:
         """Shares nothing that a call changes in place: a transaction undoes by putting this back."""

@@ -1,16 +1,13 @@
 """Validation for conversations. Nothing is trimmed or replaced, and no message repeats a value."""
 
 import re
-from datetime import datetime
-from typing import Any, Final
+from typing import Final, NamedTuple
 
 from chamvi_store_db import limits
 from chamvi_store_db.errors import ValidationError, invalid
 from chamvi_store_db.records.conversations import (
-    MAX_ITEM_BYTES,
     ConversationIdentity,
     ConversationScope,
-    EmitTarget,
     NoteSource,
     RemoveNote,
     SetNote,
@@ -22,6 +19,11 @@ NOTE_KEY: Final = 128
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f]")
 _SCOPE_ID = re.compile("[0-9a-f]{64}")
+
+
+class Scope(NamedTuple):
+    id: str
+    generation: int
 
 
 def unknown_scope() -> ValidationError:
@@ -64,33 +66,13 @@ def scope_id(value: object) -> str:
     return value
 
 
-def scope(value: object) -> tuple[str, int]:
+def scope(value: object) -> Scope:
     value = limits.instance(value, ConversationScope, "scope")
-    return scope_id(value.id), limits.integer(value.generation, "scope.generation")
+    return Scope(scope_id(value.id), limits.integer(value.generation, "scope.generation"))
 
 
 def page(limit: object, offset: object) -> tuple[int, int]:
     return limits.integer(limit, "limit", least=1), limits.integer(offset, "offset")
-
-
-def emit(item_id: object, run: object, body: object, effect_key: object, target: object) -> dict[str, Any]:
-    """The columns of a reply that a repeat must match."""
-    channel = address = None
-    if target is not None:
-        target = limits.instance(target, EmitTarget, "target")
-        channel, address = (
-            short(target.channel, "target.channel"),
-            limits.text(target.address, "target.address"),
-        )
-    return {
-        "id": short(item_id, "item_id"),
-        "role": "assistant",
-        "run_id": short(run, "run_id"),
-        "text": text(body, "text", MAX_ITEM_BYTES),
-        "effect_key": None if effect_key is None else short(effect_key, "effect_key"),
-        "target_channel": channel,
-        "target_address": address,
-    }
 
 
 def operation_run(operation: object) -> str:
@@ -98,24 +80,3 @@ def operation_run(operation: object) -> str:
     if not isinstance(operation, SetNote | RemoveNote):
         raise invalid("operation", "must be a SetNote or a RemoveNote")
     return limits.instance(operation.source, NoteSource, "source").run_id
-
-
-def operation_shape(operation: SetNote | RemoveNote) -> dict[str, Any]:
-    return {
-        "id": short(operation.id, "id"),
-        "input_hash": short(operation.input_hash, "input_hash"),
-        "run_id": short(operation.source.run_id, "source.run_id"),
-        "tool_call_id": short(operation.source.tool_call_id, "source.tool_call_id"),
-        "step_index": limits.integer(operation.source.step_index, "source.step_index"),
-        "kind": limits.choice(
-            operation.kind, "kind", ("set" if isinstance(operation, SetNote) else "remove",)
-        ),
-    }
-
-
-def note_content(operation: SetNote, now: datetime) -> dict[str, Any]:
-    body = text(operation.text, "text", 2048)
-    expires_at = limits.optional_moment(operation.expires_at, "expires_at")
-    if expires_at is not None and expires_at <= now:
-        raise invalid("expires_at", "must be in the future")
-    return {"text": body, "expires_at": expires_at}

@@ -1,7 +1,7 @@
 """`conversations` on PostgreSQL: what is read or done without the lock."""
 
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeVar
 
 from sqlalchemy import Table, func, literal, select, tuple_, union, union_all
 from sqlalchemy.dialects.postgresql import insert
@@ -34,9 +34,11 @@ from chamvi_store_db.database.sql import (
     split_total,
     with_total,
 )
-from chamvi_store_db.repositories.conversations import RECEIPT_PAGE, Conversations, Scope
-from chamvi_store_db.rows.conversation_checks import IDENTITY_FIELDS
-from chamvi_store_db.rows.conversations import Row
+from chamvi_store_db.repositories.conversations import RECEIPT_PAGE, Conversations
+from chamvi_store_db.rows.conversation_checks import IDENTITY_FIELDS, Scope
+from chamvi_store_db.rows.conversations import ChatRow, ItemRow, NoteRow, ReceiptRow
+
+R = TypeVar("R")
 
 
 def _get() -> Any:
@@ -93,18 +95,20 @@ def _old_receipts() -> Any:
     )
 
 
-_GET = read(_get)
+_GET: Statement[ChatRow] = read(_get)
 _RESOLVE = write(_resolve)
-_ITEMS = read(lambda: _page(ITEMS, "seq"))
-_PENDING = read(
+_ITEMS: Statement[ItemRow] = read(lambda: _page(ITEMS, "seq"))
+_PENDING: Statement[ItemRow] = read(
     lambda: (
         select(*readables(ITEMS))
         .where(*in_scope(ITEMS), ITEMS.c.status == "pending", *matches(ITEMS, "run_id"))
         .order_by(ITEMS.c.seq)
     )
 )
-_NOTES = read(lambda: _page(NOTES, "key", LIVE_NOTE))
-_NOTE = read(lambda: select(*readables(NOTES)).where(*in_scope(NOTES), *matches(NOTES, "key"), LIVE_NOTE))
+_NOTES: Statement[NoteRow] = read(lambda: _page(NOTES, "key", LIVE_NOTE))
+_NOTE: Statement[NoteRow] = read(
+    lambda: select(*readables(NOTES)).where(*in_scope(NOTES), *matches(NOTES, "key"), LIVE_NOTE)
+)
 _UNTIDY = read(_untidy)
 _WITH_OLD_RECEIPTS = read(
     lambda: (
@@ -113,7 +117,7 @@ _WITH_OLD_RECEIPTS = read(
         .distinct()
     )
 )
-_OLD_RECEIPTS = read(_old_receipts)
+_OLD_RECEIPTS: Statement[ReceiptRow] = read(_old_receipts)
 
 
 class DatabaseConversationRepository(DatabaseRepository, Conversations):
@@ -121,35 +125,37 @@ class DatabaseConversationRepository(DatabaseRepository, Conversations):
         super().__init__(executor)
         self._chats = DatabaseChatTable(executor)
 
-    def _in(self, scope: Scope, statement: Statement[Row], **values: Any) -> list[Row]:
-        return self._executor.rows(statement, {"scope_id": scope[0], "generation": scope[1], **values})
+    def _in(self, scope: Scope, statement: Statement[R], **values: object) -> list[R]:
+        return self._executor.rows(
+            statement, {"scope_id": scope.id, "generation": scope.generation, **values}
+        )
 
-    def _resolve(self, row: Row) -> int:
-        generation: int = self._executor.value(_RESOLVE, {**row, "scope_id": row["id"]})
+    def _resolve(self, scope_id: str, identity: dict[str, str]) -> int:
+        generation: int = self._executor.value(_RESOLVE, {**identity, "scope_id": scope_id})
         return generation
 
-    def _get(self, scope_id: str) -> Row | None:
+    def _get(self, scope_id: str) -> ChatRow | None:
         return self._executor.row(_GET, {"scope_id": scope_id})
 
-    def _items(self, scope: Scope, limit: int, offset: int) -> tuple[list[Row], int]:
+    def _items(self, scope: Scope, limit: int, offset: int) -> tuple[list[ItemRow], int]:
         return split_total(self._in(scope, _ITEMS, limit=limit, offset=offset), "id")
 
-    def _pending(self, scope: Scope, run_id: str) -> list[Row]:
+    def _pending(self, scope: Scope, run_id: str) -> list[ItemRow]:
         return self._in(scope, _PENDING, run_id=run_id)
 
-    def _notes(self, scope: Scope, limit: int, offset: int, now: datetime) -> tuple[list[Row], int]:
+    def _notes(self, scope: Scope, limit: int, offset: int, now: datetime) -> tuple[list[NoteRow], int]:
         return split_total(self._in(scope, _NOTES, limit=limit, offset=offset, now=now), "key")
 
-    def _note(self, scope: Scope, key: str | None, now: datetime) -> Row | None:
+    def _note(self, scope: Scope, key: str | None, now: datetime) -> NoteRow | None:
         return next(iter(self._in(scope, _NOTE, key=key, now=now)), None)
 
     def _untidy(self, cutoff: datetime, now: datetime, most_items: int) -> list[str]:
-        return [
-            row[0] for row in self._executor.run(_UNTIDY, {"cutoff": cutoff, "now": now, "most": most_items})
-        ]
+        found = self._executor.run(_UNTIDY, {"cutoff": cutoff, "now": now, "most": most_items})
+        return [scope_id for (scope_id,) in found]
 
     def _with_old_receipts(self, cutoff: datetime) -> list[str]:
-        return sorted(row[0] for row in self._executor.run(_WITH_OLD_RECEIPTS, {"cutoff": cutoff}))
+        return sorted(scope_id for (scope_id,) in self._executor.run(_WITH_OLD_RECEIPTS, {"cutoff": cutoff}))
 
-    def _old_receipts(self, scope_id: str, cutoff: datetime, after: tuple[int, str]) -> list[Row]:
-        return self._in((scope_id, after[0]), _OLD_RECEIPTS, id=after[1], cutoff=cutoff)
+    def _old_receipts(self, scope_id: str, cutoff: datetime, after: tuple[int, str]) -> list[ReceiptRow]:
+        generation, id = after
+        return self._in(Scope(scope_id, generation), _OLD_RECEIPTS, id=id, cutoff=cutoff)

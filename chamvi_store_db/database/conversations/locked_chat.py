@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeVar
 
 from chamvi_store_db.database.conversations import statements
 from chamvi_store_db.database.execution.connection import Tuples
@@ -12,40 +12,58 @@ from chamvi_store_db.repositories.conversations.locked_chat import (
     RECEIPT_IDENTITY,
     Chat,
     ChatTable,
+    ItemSize,
+    ItemText,
     Lock,
+    NoteSize,
     NoteState,
     Part,
     Survey,
+    Texts,
+    Trimmed,
 )
-from chamvi_store_db.rows.conversations import Row
+from chamvi_store_db.rows.conversations import ChatRow, ItemRow, NoteRow, ReceiptRow, TurnRow
 from chamvi_store_db.rows.times import utc
+
+R = TypeVar("R")
 
 
 class DatabaseChat(Chat):
-    def __init__(self, executor: Executor, row: Row) -> None:
+    def __init__(self, executor: Executor, row: ChatRow) -> None:
         super().__init__(row)
         self._executor = executor
         self._scope = {"scope_id": self.id, "generation": self.generation, "owner": self.owner}
 
-    def _run(self, statement: Statement[Row], **values: Any) -> Tuples:
+    def _run(self, statement: Statement[Any], **values: object) -> Tuples:
         return self._executor.run(statement, self._scope | values)
 
-    def _row(self, statement: Statement[Row], **values: Any) -> Row:
-        return self._executor.row(statement, self._scope | values) or {}
+    def _rows(self, statement: Statement[R], **values: object) -> list[R]:
+        return self._executor.rows(statement, self._scope | values)
 
-    def snapshot(self) -> Row:
-        return self._row(statements.SNAPSHOT)
+    def snapshot(self) -> TurnRow:
+        (turn,) = self._rows(statements.SNAPSHOT)
+        return turn
 
     def survey(self, run_id: str, item_id: str, cutoff: datetime, now: datetime) -> Survey:
-        (found,) = self._run(statements.SURVEY, run_id=run_id, id=item_id, cutoff=cutoff, now=now)
-        seqs, sizes, *notes = (array or () for array in found[4:])
-        sent = sorted(zip(seqs, sizes, strict=True), reverse=True)
-        return Survey(found[0], found[1], found[2], found[3], sent, list(zip(*notes, strict=True)))
+        (found,) = self._rows(statements.SURVEY, run_id=run_id, id=item_id, cutoff=cutoff, now=now)
+        notes = map(NoteSize, found["keys"] or (), found["note_sizes"] or (), found["times"] or ())
+        return Survey(
+            turn_is_over=found["turn_is_over"],
+            run_exists=found["run_exists"],
+            has_aged=found["has_aged"],
+            stored_items=found["stored_items"],
+            sent=sorted(map(ItemSize, found["seqs"] or (), found["sizes"] or ()), reverse=True),
+            live_notes=list(notes),
+        )
 
-    def texts(self, seqs: list[int], keys: list[str]) -> tuple[list[tuple[str, str, str]], dict[str, str]]:
-        found = self._run(statements.TEXTS, seqs=seqs, keys=keys)
-        items = sorted(row for row in found if row[0] is not None)
-        return [item[1:] for item in items], {key: text for seq, key, _, text in found if seq is None}
+    def texts(self, seqs: list[int], keys: list[str]) -> Texts:
+        texts = Texts({}, {})
+        for row in self._rows(statements.TEXTS, seqs=seqs, keys=keys):
+            if row["seq"] is None:
+                texts.notes[row["id"]] = row["text"]
+            else:
+                texts.items[row["seq"]] = ItemText(row["id"], row["role"], row["text"])
+        return texts
 
     def counts(self, cutoff: datetime) -> dict[int, int]:
         return dict(self._run(statements.COUNTS, cutoff=cutoff))
@@ -57,31 +75,32 @@ class DatabaseChat(Chat):
         excess: dict[int, int],
         spare: str | None,
         dry_run: bool = False,
-    ) -> tuple[int, int]:
+    ) -> Trimmed:
         over = {"generations": list(excess), "excesses": list(excess.values())}
-        return self._run(statements.trim(dry_run), cutoff=cutoff, now=now, spare=spare, **over)[0]
+        (gone,) = self._rows(statements.trim(dry_run), cutoff=cutoff, now=now, spare=spare, **over)
+        return Trimmed(**gone)
 
-    def begin(self, item: Row, turn: Row) -> None:
+    def begin(self, item: ItemRow, turn: TurnRow) -> None:
         self._run(statements.BEGIN, **item, **turn)
 
     def end(self, confirmed: list[str]) -> None:
         self._run(statements.END, confirmed=confirmed)
 
-    def add_item(self, item: Row) -> Row | None:
-        return self._row(statements.ADD_ITEM, **item) or None
+    def add_item(self, item: ItemRow) -> ItemRow | None:
+        return next(iter(self._rows(statements.ADD_ITEM, **item)), None)
 
     def confirm(self, item_id: str | None) -> bool:
         return bool(self._run(statements.CONFIRM, id=item_id))
 
     def note_state(self, operation_id: str, key: str | None, now: datetime) -> NoteState:
-        row = self._row(statements.NOTE_STATE, id=operation_id, key=key, now=now)
+        (row,) = self._rows(statements.NOTE_STATE, id=operation_id, key=key, now=now)
         return NoteState(row if row["id"] else None, row["live_notes"], row["note_created_at"])
 
-    def write_note(self, receipt: Row, note: Row | None) -> None:
-        self._run(statements.write_note(bool(note)), now=receipt["created_at"], **receipt | (note or {}))
+    def write_note(self, receipt: ReceiptRow, note: NoteRow | None) -> None:
+        self._run(statements.write_note(bool(note)), now=receipt["created_at"], **{**receipt, **(note or {})})
 
-    def drop_receipts(self, receipts: list[Row]) -> int:
-        arrays = {f"each_{name}": [receipt[name] for receipt in receipts] for name in RECEIPT_IDENTITY}
+    def drop_receipts(self, receipts: list[ReceiptRow]) -> int:
+        arrays = {f"each_{name}": [receipt.get(name) for receipt in receipts] for name in RECEIPT_IDENTITY}
         arrays["each_created_at"] = [utc(moment) for moment in arrays["each_created_at"]]
         return len(self._run(statements.DROP_RECEIPTS, **arrays))
 

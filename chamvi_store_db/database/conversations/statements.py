@@ -3,7 +3,8 @@
 Each comes after the one that takes the lock, so that it sees what the previous holder committed.
 """
 
-from typing import Any, Final
+from datetime import datetime
+from typing import Any, Final, TypedDict
 
 from sqlalchemy import (
     Table,
@@ -20,7 +21,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects.postgresql import insert
 
-from chamvi_store_db.database.execution.statements import read, variants, write
+from chamvi_store_db.database.execution.statements import Statement, read, variants, write
 from chamvi_store_db.database.sql import (
     CHATS,
     ITEMS,
@@ -44,17 +45,17 @@ from chamvi_store_db.database.sql import (
 )
 from chamvi_store_db.database.steps import locked_run
 from chamvi_store_db.repositories.conversations.locked_chat import (
-    NO_IDENTITY,
-    NO_TURN,
     RECEIPT_IDENTITY,
     Lock,
 )
 from chamvi_store_db.rows.conversation_checks import IDENTITY_FIELDS
+from chamvi_store_db.rows.conversations import ItemRow, ReceiptRow, TurnRow
 
 CUTOFF: Final = time_param("cutoff")
 CHAT_COLUMNS: Final = [CHATS.c[name] for name in ("id", *IDENTITY_FIELDS, "generation", "active_run_id")]
 THIS_CHAT: Final = CHATS.c.id == param(ITEMS.c.scope_id)
 LIVE_NOTE: Final = or_(NOTES.c.expires_at.is_(None), NOTES.c.expires_at > NOW)
+_TURN_COLUMNS: Final = tuple(TurnRow.__annotations__)
 _OWNER: Final = param(ITEMS.c.run_id, "owner")
 _EXPIRED_NOTE: Final = and_(*matches(NOTES, "scope_id"), unindexed(NOTES.c.expires_at <= NOW))
 _KEPT_ITEM: Final = or_(ITEMS.c.created_at > CUTOFF, ITEMS.c.run_id.is_not_distinct_from(_OWNER))
@@ -72,6 +73,20 @@ def lock(mode: Lock) -> Any:
     """FOR NO KEY UPDATE orders the writers of one chat, without holding up the binding of runs to it."""
     query = select(*CHAT_COLUMNS).where(THIS_CHAT)
     return query if mode == "none" else query.with_for_update(key_share=mode == "write")
+
+
+class SurveyRow(TypedDict):
+    """An array is `None` where it would be empty."""
+
+    turn_is_over: bool
+    run_exists: bool
+    has_aged: bool
+    stored_items: int
+    seqs: list[int] | None
+    sizes: list[int] | None
+    keys: list[str] | None
+    note_sizes: list[int] | None
+    times: list[datetime] | None
 
 
 def _survey() -> Any:
@@ -100,6 +115,15 @@ def _survey() -> Any:
         items,
         live,
     ).join_from(items, live, true())
+
+
+class TextRow(TypedDict):
+    """An item, or with no `seq`, a note whose key is `id`."""
+
+    seq: int | None
+    id: str
+    role: str
+    text: str
 
 
 def _texts() -> Any:
@@ -134,7 +158,7 @@ def trim(dry_run: bool) -> Any:
 
 def _begin() -> Any:
     added = insert(ITEMS).values(params(ITEMS)).cte("added")
-    values = params(CHATS, NO_TURN) | {"item_count": CHATS.c.item_count + 1}
+    values = params(CHATS, _TURN_COLUMNS) | {"item_count": CHATS.c.item_count + 1}
     return update(CHATS).where(THIS_CHAT).values(values).add_cte(added)
 
 
@@ -143,7 +167,10 @@ def _end() -> Any:
     status = case((among(item.id, array_param(item.id, "confirmed")), "sent"), else_="unknown")
     settled = update(ITEMS).where(*in_scope(ITEMS), item.status == "pending", item.run_id == _OWNER)
     return (
-        update(CHATS).where(THIS_CHAT).values(NO_TURN).add_cte(settled.values(status=status).cte("settled"))
+        update(CHATS)
+        .where(THIS_CHAT)
+        .values(dict.fromkeys(_TURN_COLUMNS))
+        .add_cte(settled.values(status=status).cte("settled"))
     )
 
 
@@ -163,6 +190,13 @@ def _confirm() -> Any:
         .values(status=case((item.status == "pending", "sent"), else_=item.status))
         .returning(item.seq)
     )
+
+
+class NoteStateRow(ReceiptRow):
+    """The columns of the receipt are `None` if there is none."""
+
+    live_notes: int
+    note_created_at: datetime | None
 
 
 def _note_state() -> Any:
@@ -210,13 +244,15 @@ def advance(*drop: str) -> Any:
     if "items" in drop:
         values["item_count"] = 0
     if "identity" in drop:
-        values |= NO_IDENTITY
+        values |= dict.fromkeys(IDENTITY_FIELDS, "")
     return update(CHATS).where(THIS_CHAT).values(values).add_cte(*writes)
 
 
-SNAPSHOT = read(lambda: select(*(readable(CHATS.c[name]) for name in NO_TURN)).where(THIS_CHAT))
-SURVEY = write(_survey)
-TEXTS = read(_texts)
+SNAPSHOT: Statement[TurnRow] = read(
+    lambda: select(*(readable(CHATS.c[name]) for name in _TURN_COLUMNS)).where(THIS_CHAT)
+)
+SURVEY: Statement[SurveyRow] = write(_survey)
+TEXTS: Statement[TextRow] = read(_texts)
 COUNTS = read(
     lambda: (
         select(ITEMS.c.generation, func.count().label("count"))
@@ -226,7 +262,7 @@ COUNTS = read(
 )
 BEGIN = write(_begin)
 END = write(_end)
-ADD_ITEM = write(_add_item)
+ADD_ITEM: Statement[ItemRow] = write(_add_item)
 CONFIRM = write(_confirm)
-NOTE_STATE = read(_note_state)
+NOTE_STATE: Statement[NoteStateRow] = read(_note_state)
 DROP_RECEIPTS = write(_drop_receipts)

@@ -1,13 +1,14 @@
 """`conversations` in memory: what needs no `Chat`."""
 
 from datetime import datetime
+from typing import cast
 
 from chamvi_store_db.memory.base import Data, MemoryRepository, locked
 from chamvi_store_db.memory.chat_data import ChatData
 from chamvi_store_db.memory.conversations.locked_chat import MemoryChatTable, live_notes
-from chamvi_store_db.repositories.conversations import RECEIPT_PAGE, Conversations, Scope
-from chamvi_store_db.repositories.conversations.locked_chat import NO_TURN
-from chamvi_store_db.rows.conversations import Row
+from chamvi_store_db.repositories.conversations import RECEIPT_PAGE, Conversations
+from chamvi_store_db.rows.conversation_checks import Scope
+from chamvi_store_db.rows.conversations import ChatRow, ItemRow, NoteRow, ReceiptRow
 
 
 class MemoryConversationRepository(MemoryRepository, Conversations):
@@ -16,42 +17,44 @@ class MemoryConversationRepository(MemoryRepository, Conversations):
         self._chats = MemoryChatTable(data)
 
     @locked
-    def _resolve(self, row: Row) -> int:
-        chat = self._data.chats.setdefault(row["id"], ChatData({"generation": 0, **NO_TURN}))
-        chat.row = chat.row | row
-        return int(chat.row["generation"])
+    def _resolve(self, scope_id: str, identity: dict[str, str]) -> int:
+        row = cast(ChatRow, {"id": scope_id, **identity, "generation": 0, "active_run_id": None})
+        chat = self._data.chats.setdefault(scope_id, ChatData(row))
+        if not chat.row["agent"]:
+            chat.row = row | {"generation": chat.row["generation"]}
+        return chat.row["generation"]
 
     @locked
-    def _get(self, scope_id: str) -> Row | None:
+    def _get(self, scope_id: str) -> ChatRow | None:
         chat = self._data.live_chat(scope_id)
         return chat.row if chat else None
 
     @locked
-    def _all_items(self, scope: Scope) -> list[Row]:
-        chat = self._data.chats.get(scope[0])
-        return list(chat.items.get(scope[1], {}).values()) if chat else []
+    def _all_items(self, scope: Scope) -> list[ItemRow]:
+        chat = self._data.chats.get(scope.id)
+        return list(chat.items.get(scope.generation, {}).values()) if chat else []
 
     @locked
-    def _live_notes(self, scope: Scope, now: datetime) -> dict[str | None, Row]:
-        chat = self._data.chats.get(scope[0])
-        return live_notes(chat, now) if chat and chat.row["generation"] == scope[1] else {}
+    def _live_notes(self, scope: Scope, now: datetime) -> dict[str | None, NoteRow]:
+        chat = self._data.chats.get(scope.id)
+        return live_notes(chat, now) if chat and chat.row["generation"] == scope.generation else {}
 
-    def _items(self, scope: Scope, limit: int, offset: int) -> tuple[list[Row], int]:
+    def _items(self, scope: Scope, limit: int, offset: int) -> tuple[list[ItemRow], int]:
         items = self._all_items(scope)
         return items[offset:][:limit], len(items)
 
-    def _pending(self, scope: Scope, run_id: str) -> list[Row]:
+    def _pending(self, scope: Scope, run_id: str) -> list[ItemRow]:
         return [
             item
             for item in self._all_items(scope)
             if item["status"] == "pending" and item["run_id"] == run_id
         ]
 
-    def _notes(self, scope: Scope, limit: int, offset: int, now: datetime) -> tuple[list[Row], int]:
+    def _notes(self, scope: Scope, limit: int, offset: int, now: datetime) -> tuple[list[NoteRow], int]:
         notes = sorted(self._live_notes(scope, now).values(), key=lambda note: note["key"])
         return notes[offset:][:limit], len(notes)
 
-    def _note(self, scope: Scope, key: str | None, now: datetime) -> Row | None:
+    def _note(self, scope: Scope, key: str | None, now: datetime) -> NoteRow | None:
         return self._live_notes(scope, now).get(key)
 
     @locked
@@ -63,7 +66,7 @@ class MemoryConversationRepository(MemoryRepository, Conversations):
         return sorted(id for id, chat in self._data.chats.items() if chat.receipts)
 
     @locked
-    def _old_receipts(self, scope_id: str, cutoff: datetime, after: tuple[int, str]) -> list[Row]:
+    def _old_receipts(self, scope_id: str, cutoff: datetime, after: tuple[int, str]) -> list[ReceiptRow]:
         chat = self._data.chats[scope_id]
         later = (chat.receipts[key] for key in sorted(chat.receipts) if key > after)
         owner = chat.row["active_run_id"]

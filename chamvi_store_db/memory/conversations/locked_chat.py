@@ -4,22 +4,25 @@ from collections.abc import Collection
 from datetime import datetime
 
 from chamvi_store_db.memory.base import Data, HoldsData
-from chamvi_store_db.memory.chat_data import ChatData
+from chamvi_store_db.memory.chat_data import ChatData, StoredItem
 from chamvi_store_db.repositories.conversations.locked_chat import (
-    NO_IDENTITY,
-    NO_TURN,
     RECEIPT_IDENTITY,
     Chat,
     ChatTable,
+    ItemSize,
+    ItemText,
     Lock,
+    NoteSize,
     NoteState,
     Part,
     Survey,
+    Texts,
+    Trimmed,
 )
-from chamvi_store_db.rows.conversations import Row
+from chamvi_store_db.rows.conversations import ItemRow, NoteRow, ReceiptRow, TurnRow
 
 
-def live_notes(chat: ChatData, now: datetime) -> dict[str | None, Row]:
+def live_notes(chat: ChatData, now: datetime) -> dict[str | None, NoteRow]:
     return {
         key: note
         for key, note in chat.notes.items()
@@ -34,13 +37,14 @@ class MemoryChat(Chat):
         self._chat = chat
         self._items = chat.items.setdefault(self.generation, {})
 
-    def _kept(self, items: dict[str | None, Row], cutoff: datetime) -> list[Row]:
+    def _kept(self, items: dict[str | None, StoredItem], cutoff: datetime) -> list[StoredItem]:
         return [
             item for item in items.values() if item["created_at"] > cutoff or item["run_id"] == self.owner
         ]
 
-    def snapshot(self) -> Row:
-        return self._chat.row
+    def snapshot(self) -> TurnRow:
+        assert self._chat.turn is not None
+        return self._chat.turn
 
     def survey(self, run_id: str, item_id: str, cutoff: datetime, now: datetime) -> Survey:
         kept, notes = self._kept(self._items, cutoff), live_notes(self._chat, now).values()
@@ -49,19 +53,21 @@ class MemoryChat(Chat):
             run_exists=run_id in self._data.runs.rows,
             has_aged=True,  # finding out would cost what the trim does
             stored_items=len(kept),
-            sent=[(item["seq"], item["size"]) for item in reversed(kept) if item["status"] == "sent"],
-            notes=[
-                (note["key"], len((note["key"] + note["text"]).encode()), note["updated_at"])
+            sent=[ItemSize(item["seq"], item["size"]) for item in reversed(kept) if item["status"] == "sent"],
+            live_notes=[
+                NoteSize(note["key"], len((note["key"] + note["text"]).encode()), note["updated_at"])
                 for note in notes
             ],
         )
 
-    def texts(self, seqs: list[int], keys: list[str]) -> tuple[list[tuple[str, str, str]], dict[str, str]]:
+    def texts(self, seqs: list[int], keys: list[str]) -> Texts:
         wanted = set(seqs)
-        items = [
-            (item["id"], item["role"], item["text"]) for item in self._items.values() if item["seq"] in wanted
-        ]
-        return items, {key: self._chat.notes[key]["text"] for key in keys}
+        items = {
+            item["seq"]: ItemText(item["id"], item["role"], item["text"])
+            for item in self._items.values()
+            if item["seq"] in wanted
+        }
+        return Texts(items, {key: self._chat.notes[key]["text"] for key in keys})
 
     def counts(self, cutoff: datetime) -> dict[int, int]:
         return {generation: len(self._kept(items, cutoff)) for generation, items in self._chat.items.items()}
@@ -73,11 +79,12 @@ class MemoryChat(Chat):
         excess: dict[int, int],
         spare: str | None,
         dry_run: bool = False,
-    ) -> tuple[int, int]:
+    ) -> Trimmed:
         removed = 0
         for generation, items in self._chat.items.items():
             kept = self._kept(items, cutoff)
-            doomed = [item["id"] for item in kept if item["run_id"] != spare][: excess.get(generation, 0)]
+            doomed: list[str | None] = [item["id"] for item in kept if item["run_id"] != spare]
+            del doomed[excess.get(generation, 0) :]
             if len(kept) < len(items):
                 doomed += items.keys() - {item["id"] for item in kept}
             removed += len(doomed)
@@ -87,21 +94,24 @@ class MemoryChat(Chat):
         expired = len(self._chat.notes) - len(notes)
         if not dry_run:
             self._chat.notes = notes
-        return removed, expired
+        return Trimmed(removed, expired)
 
-    def begin(self, item: Row, turn: Row) -> None:
+    def begin(self, item: ItemRow, turn: TurnRow) -> None:
         self.add_item(item)
-        self._chat.row = self._chat.row | turn
+        self._chat.row = self._chat.row | {"active_run_id": turn["active_run_id"]}
+        self._chat.turn = turn
 
     def end(self, confirmed: list[str]) -> None:
         for id, item in self._items.items():
             if item["status"] == "pending" and item["run_id"] == self.owner:
                 self._items[id] = item | {"status": "sent" if id in confirmed else "unknown"}
-        self._chat.row = self._chat.row | NO_TURN
+        self._chat.row = self._chat.row | {"active_run_id": None}
+        self._chat.turn = None
 
-    def add_item(self, item: Row) -> Row | None:
+    def add_item(self, item: ItemRow) -> ItemRow | None:
         if (stored := self._items.get(item["id"])) is None:
-            self._items[item["id"]] = item | {
+            self._items[item["id"]] = {
+                **item,
                 "seq": next(self._data.sequence),
                 "size": len(item["text"].encode()),
             }
@@ -117,21 +127,21 @@ class MemoryChat(Chat):
 
     def note_state(self, operation_id: str, key: str | None, now: datetime) -> NoteState:
         notes, receipt = live_notes(self._chat, now), self._chat.receipts.get((self.generation, operation_id))
-        return NoteState(receipt, len(notes), notes.get(key, {}).get("created_at"))
+        return NoteState(receipt, len(notes), notes[key]["created_at"] if key in notes else None)
 
-    def write_note(self, receipt: Row, note: Row | None) -> None:
+    def write_note(self, receipt: ReceiptRow, note: NoteRow | None) -> None:
         notes = self._chat.notes = live_notes(self._chat, receipt["created_at"])
         if note:
             notes[receipt["key"]] = note
         else:
             notes.pop(receipt["key"], None)
-        self._chat.receipts[self.generation, receipt["id"]] = receipt | {"generation": self.generation}
+        self._chat.receipts[self.generation, receipt["id"]] = receipt
 
-    def drop_receipts(self, receipts: list[Row]) -> int:
+    def drop_receipts(self, receipts: list[ReceiptRow]) -> int:
         before, stored = len(self._chat.receipts), self._chat.receipts
         for receipt in receipts:
             key = receipt["generation"], receipt["id"]
-            if key in stored and all(stored[key][name] == receipt[name] for name in RECEIPT_IDENTITY):
+            if key in stored and all(stored[key].get(name) == receipt.get(name) for name in RECEIPT_IDENTITY):
                 del stored[key]
         return before - len(stored)
 
@@ -142,9 +152,9 @@ class MemoryChat(Chat):
             chat.items.clear()
         if "receipts" in drop:
             chat.receipts.clear()
-        chat.row = (
-            chat.row | {"generation": self.generation + 1} | (NO_IDENTITY if "identity" in drop else {})
-        )
+        chat.row = chat.row | {"generation": self.generation + 1}
+        if "identity" in drop:
+            chat.row = chat.row | {"agent": "", "channel": "", "account": "", "chat": "", "audience": ""}
 
 
 class MemoryChatTable(HoldsData, ChatTable):

@@ -4,8 +4,7 @@ import inspect
 from abc import abstractmethod
 from collections.abc import Callable, Collection
 from datetime import datetime
-from functools import partial
-from typing import Final, Self, TypeVar
+from typing import Final, Self
 
 from chamvi_store_db import limits as check
 from chamvi_store_db.errors import InvalidRunStateError, invalid
@@ -31,14 +30,13 @@ from chamvi_store_db.records.conversations import (
 from chamvi_store_db.records.data import Page
 from chamvi_store_db.repositories.base import Repository
 from chamvi_store_db.repositories.conversations import turns
-from chamvi_store_db.repositories.conversations.locked_chat import Chat, ChatTable, Lock
+from chamvi_store_db.repositories.conversations.locked_chat import Chat, ChatTable, Lock, Trimmed
 from chamvi_store_db.rows import conversation_checks as checks
 from chamvi_store_db.rows import conversation_ids as hashes
 from chamvi_store_db.rows import conversations as rows
-from chamvi_store_db.rows.conversations import Row
+from chamvi_store_db.rows.conversation_checks import Scope
+from chamvi_store_db.rows.conversations import ChatRow, ItemRow, NoteRow, ReceiptRow
 
-T = TypeVar("T")
-Scope = tuple[str, int]
 RECEIPT_PAGE: Final = 100
 
 
@@ -48,8 +46,8 @@ class Conversations(Repository, ConversationRepository):
     def resolve(self, identity: ConversationIdentity) -> ConversationScope:
         """The chat's current scope. Creates the chat if it is new."""
         fields = checks.identity(identity)
-        row = {"id": hashes.digest(fields), **fields}
-        return rows.to_scope({**row, "generation": self._resolve(row)})
+        scope_id, checked = hashes.digest(fields), ConversationIdentity(**fields)
+        return ConversationScope(id=scope_id, generation=self._resolve(scope_id, fields), identity=checked)
 
     def find_one(self, identity: ConversationIdentity) -> ConversationScope | None:
         row = self._get(hashes.digest(checks.identity(identity)))
@@ -86,10 +84,12 @@ class Conversations(Repository, ConversationRepository):
         current = checks.scope(scope)
         run_id, text = checks.run_id(run_id), checks.text(text, "text", MAX_ITEM_BYTES)
         check.instance(limits, ConversationLimits, "limits")
-        return self._in_scope(
-            current,
-            lambda chat: turns.begin(chat, run_id, text, limits, self._now()) if chat else TurnStale(),
-        )
+
+        def work(repository: Self) -> TurnReady | TurnBusy | TurnStale:
+            chat = repository._lock_scope(current)
+            return turns.begin(chat, run_id, text, limits, self._now()) if chat else TurnStale()
+
+        return self._atomically(work)
 
     def end_turn(
         self, scope: ConversationScope, run_id: str, *, confirmed_emit_ids: Collection[str] = ()
@@ -97,7 +97,13 @@ class Conversations(Repository, ConversationRepository):
         """Frees the turn if the run holds it. Its pending replies become sent if listed, else unknown."""
         current, run_id = checks.scope(scope), checks.run_id(run_id)
         confirmed = check.lookups(confirmed_emit_ids, "confirmed_emit_ids", checks.SHORT)
-        self._in_scope(current, lambda chat: chat.end(confirmed) if chat and chat.owner == run_id else None)
+
+        def work(repository: Self) -> None:
+            chat = repository._lock_scope(current)
+            if chat and chat.owner == run_id:
+                chat.end(confirmed)
+
+        self._atomically(work)
 
     def prepare_emit(
         self,
@@ -110,30 +116,36 @@ class Conversations(Repository, ConversationRepository):
         target: EmitTarget | None = None,
     ) -> bool:
         """Journals a reply before it is sent. `False` for a repeat, which may have been sent already."""
-        return self._in_scope(
-            checks.scope(scope),
-            lambda chat: turns.prepare_emit(
-                turns.owned(chat, run_id), checks.emit(item_id, run_id, text, effect_key, target), self._now()
-            ),
-        )
+        current = checks.scope(scope)
+
+        def work(repository: Self) -> bool:
+            chat = turns.owned(repository._lock_scope(current), run_id)
+            reply = rows.reply_row(item_id, run_id, text, effect_key, target, self._now())
+            return turns.prepare_emit(chat, reply)
+
+        return self._atomically(work)
 
     def confirm_emit(self, scope: ConversationScope, item_id: str) -> None:
         """Marks the owner's reply as sent. Repeats succeed until the turn ends."""
         current, item = checks.scope(scope), check.lookup(item_id, "item_id", checks.SHORT)
 
-        def work(chat: Chat | None) -> None:
+        def work(repository: Self) -> None:
+            chat = repository._lock_scope(current)
             chat = turns.owned(chat, chat and chat.owner)
             if not chat.confirm(item):
                 raise InvalidRunStateError("the run that holds the turn has no such item", run_id=chat.owner)
 
-        self._in_scope(current, work)
+        self._atomically(work)
 
     def apply_note(self, scope: ConversationScope, operation: SetNote | RemoveNote) -> NoteSet | NoteRemoved:
         """Sets or removes a note, once: a repeat of the operation gets the first answer."""
         current, run_id = checks.scope(scope), checks.operation_run(operation)
-        return self._in_scope(
-            current, lambda chat: turns.apply_note(turns.owned(chat, run_id), operation, self._now())
-        )
+
+        def work(repository: Self) -> NoteSet | NoteRemoved:
+            chat = turns.owned(repository._lock_scope(current), run_id)
+            return turns.apply_note(chat, operation, self._now())
+
+        return self._atomically(work)
 
     def reset(self, identity: ConversationIdentity, *, keep_notes: bool) -> ConversationScope:
         """Starts a new generation, which recalls no earlier item. Refused during a turn."""
@@ -152,13 +164,14 @@ class Conversations(Repository, ConversationRepository):
 
     def delete(self, identity: ConversationIdentity) -> None:
         """Removes the items, notes and receipts of every generation. Refused during a turn."""
+        scope_id = hashes.digest(checks.identity(identity))
 
-        def work(chat: Chat | None) -> None:
-            if chat:
+        def work(repository: Self) -> None:
+            if chat := repository._lock(scope_id):
                 turns.require_idle(chat)
                 chat.advance(self._now(), drop=("items", "notes", "receipts"))
 
-        self._locked(hashes.digest(checks.identity(identity)), work)
+        self._atomically(work)
 
     def prune(
         self,
@@ -178,16 +191,18 @@ class Conversations(Repository, ConversationRepository):
         now = self._now()
         cutoff = turns.cutoff(now, limits)
         items = notes = 0
-
-        def trim(chat: Chat | None) -> tuple[int, int]:
-            return turns.prune(chat, limits, self._now(), dry_run) if chat else (0, 0)
-
         for scope_id in self._untidy(cutoff, now, limits.max_stored_items):
-            gone = self._locked(scope_id, trim, "none" if dry_run else "write")
-            items, notes = items + gone[0], notes + gone[1]
-        return PruneResult(
-            items, notes, self._prune_receipts(cutoff, is_settled, dry_run) if is_settled else 0
-        )
+            gone = self._trim(scope_id, limits, dry_run)
+            items, notes = items + gone.items, notes + gone.notes
+        receipts = self._prune_receipts(cutoff, is_settled, dry_run) if is_settled else 0
+        return PruneResult(items, notes, receipts)
+
+    def _trim(self, scope_id: str, limits: ConversationLimits, dry_run: bool) -> Trimmed:
+        def work(repository: Self) -> Trimmed:
+            chat = repository._lock(scope_id, "none" if dry_run else "write")
+            return turns.prune(chat, limits, self._now(), dry_run) if chat else Trimmed(0, 0)
+
+        return self._atomically(work)
 
     def _prune_receipts(self, cutoff: datetime, is_settled: Callable[[str], bool], dry_run: bool) -> int:
         settled: dict[str, bool] = {}
@@ -202,48 +217,50 @@ class Conversations(Repository, ConversationRepository):
                     except Exception as error:
                         settled[run_id], first_error = False, first_error or error
                 if doomed := [receipt for receipt in page if settled[receipt["run_id"]]]:
-                    removed += (
-                        len(doomed) if dry_run else self._locked(scope_id, partial(_drop_receipts, doomed))
-                    )
+                    removed += len(doomed) if dry_run else self._drop_receipts(scope_id, doomed)
                 if len(page) < RECEIPT_PAGE:
                     break
         if first_error:
             raise first_error
         return removed
 
-    def _locked(self, scope_id: str, work: Callable[[Chat | None], T], lock: Lock = "write") -> T:
-        def with_lock(repository: Self) -> T:
-            chat = repository._chats.lock(scope_id, lock)
-            return work(None if chat is None or chat.erased else chat)
+    def _drop_receipts(self, scope_id: str, receipts: list[ReceiptRow]) -> int:
+        def work(repository: Self) -> int:
+            chat = repository._lock(scope_id)
+            return chat.drop_receipts([row for row in receipts if row["run_id"] != chat.owner]) if chat else 0
 
-        return self._atomically(with_lock)
+        return self._atomically(work)
 
-    def _in_scope(self, scope: Scope, work: Callable[[Chat | None], T]) -> T:
-        """Runs `work` under the lock. It gets `None` if the scope is stale."""
-        return self._locked(
-            scope[0], lambda chat: work(chat if chat and chat.generation == scope[1] else None)
-        )
+    def _lock(self, scope_id: str, lock: Lock = "write") -> Chat | None:
+        """`None` also for an erased chat."""
+        chat = self._chats.lock(scope_id, lock)
+        return None if chat is None or chat.erased else chat
+
+    def _lock_scope(self, scope: Scope) -> Chat | None:
+        """`None` if the scope is stale."""
+        chat = self._lock(scope.id)
+        return chat if chat and chat.generation == scope.generation else None
 
     @abstractmethod
-    def _resolve(self, row: Row) -> int:
+    def _resolve(self, scope_id: str, identity: dict[str, str]) -> int:
         """Creates the chat or refills its identity, and gives its generation."""
 
     @abstractmethod
-    def _get(self, scope_id: str) -> Row | None:
+    def _get(self, scope_id: str) -> ChatRow | None:
         """`None` also for an erased chat."""
 
     @abstractmethod
-    def _items(self, scope: Scope, limit: int, offset: int) -> tuple[list[Row], int]: ...
+    def _items(self, scope: Scope, limit: int, offset: int) -> tuple[list[ItemRow], int]: ...
 
     @abstractmethod
-    def _pending(self, scope: Scope, run_id: str) -> list[Row]: ...
+    def _pending(self, scope: Scope, run_id: str) -> list[ItemRow]: ...
 
     @abstractmethod
-    def _notes(self, scope: Scope, limit: int, offset: int, now: datetime) -> tuple[list[Row], int]:
+    def _notes(self, scope: Scope, limit: int, offset: int, now: datetime) -> tuple[list[NoteRow], int]:
         """Notes exist only in the current generation, so a stale scope finds none."""
 
     @abstractmethod
-    def _note(self, scope: Scope, key: str | None, now: datetime) -> Row | None: ...
+    def _note(self, scope: Scope, key: str | None, now: datetime) -> NoteRow | None: ...
 
     @abstractmethod
     def _untidy(self, cutoff: datetime, now: datetime, most_items: int) -> list[str]:
@@ -253,7 +270,7 @@ class Conversations(Repository, ConversationRepository):
     def _with_old_receipts(self, cutoff: datetime) -> list[str]: ...
 
     @abstractmethod
-    def _old_receipts(self, scope_id: str, cutoff: datetime, after: tuple[int, str]) -> list[Row]:
+    def _old_receipts(self, scope_id: str, cutoff: datetime, after: tuple[int, str]) -> list[ReceiptRow]:
         """The next page, by generation and id, of the old receipts that are not the owner's."""
 
 
@@ -265,11 +282,3 @@ def _ask(is_settled: Callable[[str], bool], run_id: str) -> bool:
             "is_settled", "is a coroutine function, which needs the store of chamvi_store_db.asyncio"
         )
     return bool(answer)
-
-
-def _drop_receipts(receipts: list[Row], chat: Chat | None) -> int:
-    return (
-        chat.drop_receipts([receipt for receipt in receipts if receipt["run_id"] != chat.owner])
-        if chat
-        else 0
-    )

@@ -5,24 +5,41 @@ from collections.abc import Collection
 from datetime import datetime
 from typing import Final, Literal, NamedTuple
 
-from chamvi_store_db.rows.conversation_checks import IDENTITY_FIELDS
-from chamvi_store_db.rows.conversations import Row
+from chamvi_store_db.rows.conversations import ChatRow, ItemRow, NoteRow, ReceiptRow, TurnRow
 
 Part = Literal["items", "notes", "receipts", "identity"]
 Lock = Literal["none", "write", "exclusive"]
 
-NO_TURN: Final = dict.fromkeys(
-    (
-        "active_run_id",
-        "snapshot_messages",
-        "snapshot_item_ids",
-        "snapshot_note_keys",
-        "snapshot_created_at",
-        "snapshot_omitted",
-    )
-)
-NO_IDENTITY: Final = dict.fromkeys(IDENTITY_FIELDS, "")
 RECEIPT_IDENTITY: Final = ("generation", "id", "run_id", "input_hash", "created_at")
+
+
+class ItemSize(NamedTuple):
+    seq: int
+    size: int
+
+
+class NoteSize(NamedTuple):
+    key: str
+    size: int
+    """The bytes of its key and its text."""
+    updated_at: datetime
+
+
+class ItemText(NamedTuple):
+    id: str
+    role: str
+    text: str
+
+
+class Texts(NamedTuple):
+    items: dict[int, ItemText]
+    """By `seq`."""
+    notes: dict[str, str]
+
+
+class Trimmed(NamedTuple):
+    items: int
+    notes: int
 
 
 class Survey(NamedTuple):
@@ -33,14 +50,13 @@ class Survey(NamedTuple):
     has_aged: bool
     """Whether the age trim has anything to remove."""
     stored_items: int
-    sent: list[tuple[int, int]]
-    """The `seq` and text bytes of each sent item, newest first."""
-    notes: list[tuple[str, int, datetime]]
-    """The key, key plus text bytes, and `updated_at` of each live note."""
+    sent: list[ItemSize]
+    """Newest first."""
+    live_notes: list[NoteSize]
 
 
 class NoteState(NamedTuple):
-    receipt: Row | None
+    receipt: ReceiptRow | None
     live_notes: int
     created_at: datetime | None
     """Of the live note with the key, if there is one."""
@@ -49,24 +65,23 @@ class NoteState(NamedTuple):
 class Chat(ABC):
     """Calls work on the current generation unless they say otherwise."""
 
-    def __init__(self, row: Row) -> None:
+    def __init__(self, row: ChatRow) -> None:
         self.row = row
-        self.id: str = row["id"]
-        self.generation: int = row["generation"]
-        self.owner: str | None = row["active_run_id"]
+        self.id = row["id"]
+        self.generation = row["generation"]
+        self.owner = row["active_run_id"]
         self.erased = not row["agent"]
 
     @abstractmethod
-    def snapshot(self) -> Row:
-        """The columns of `NO_TURN`."""
+    def snapshot(self) -> TurnRow:
+        """Of the turn that is under way."""
 
     @abstractmethod
     def survey(self, run_id: str, item_id: str, cutoff: datetime, now: datetime) -> Survey:
         """Also keeps the run from being deleted."""
 
     @abstractmethod
-    def texts(self, seqs: list[int], keys: list[str]) -> tuple[list[tuple[str, str, str]], dict[str, str]]:
-        """The (id, role, text) of those items, oldest first, and the texts of those notes."""
+    def texts(self, seqs: list[int], keys: list[str]) -> Texts: ...
 
     @abstractmethod
     def counts(self, cutoff: datetime) -> dict[int, int]:
@@ -80,22 +95,19 @@ class Chat(ABC):
         excess: dict[int, int],
         spare: str | None,
         dry_run: bool = False,
-    ) -> tuple[int, int]:
-        """The age trim, then each generation's `excess` oldest items, passing over the run `spare`'s.
-
-        Returns how many items and notes went.
-        """
+    ) -> Trimmed:
+        """The age trim, then each generation's `excess` oldest items, passing over the run `spare`'s."""
 
     @abstractmethod
-    def begin(self, item: Row, turn: Row) -> None:
-        """Adds the input item and sets the columns of `NO_TURN`."""
+    def begin(self, item: ItemRow, turn: TurnRow) -> None:
+        """Adds the input item and gives the run the turn."""
 
     @abstractmethod
     def end(self, confirmed: list[str]) -> None:
         """Settles the owner's pending items as sent or unknown, and frees the turn."""
 
     @abstractmethod
-    def add_item(self, item: Row) -> Row | None:
+    def add_item(self, item: ItemRow) -> ItemRow | None:
         """Adds the item, or gives the one that has its id."""
 
     @abstractmethod
@@ -106,11 +118,11 @@ class Chat(ABC):
     def note_state(self, operation_id: str, key: str | None, now: datetime) -> NoteState: ...
 
     @abstractmethod
-    def write_note(self, receipt: Row, note: Row | None) -> None:
+    def write_note(self, receipt: ReceiptRow, note: NoteRow | None) -> None:
         """Drops the expired notes, stores `note` or removes the receipt's key, and adds the receipt."""
 
     @abstractmethod
-    def drop_receipts(self, receipts: list[Row]) -> int:
+    def drop_receipts(self, receipts: list[ReceiptRow]) -> int:
         """Deletes those, of any generation, that are still as given in `RECEIPT_IDENTITY`."""
 
     @abstractmethod

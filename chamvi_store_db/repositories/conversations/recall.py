@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Final, TypeVar
 
+from chamvi_store_db.repositories.conversations.locked_chat import ItemText
+
 T = TypeVar("T")
 
 NOTES_HEADING: Final = (
@@ -22,12 +24,12 @@ def choose(candidates: Iterable[tuple[T, int]], room: int, most: int) -> list[T]
     return taken
 
 
-def messages(notes: list[tuple[str, str]], items: list[tuple[str, str]]) -> list[dict[str, str]]:
-    """The messages for (key, text) notes and (role, text) items."""
-    if notes:
-        lines = [NOTES_HEADING, *(f"- {key}: {_indented(text)}" for key, text in notes)]
-        items = [("user", "\n".join(lines)), *items]
-    return [{"role": role, "content": text} for role, text in items]
+def messages(notes: dict[str, str], items: list[ItemText]) -> list[dict[str, str]]:
+    history = [{"role": item.role, "content": item.text} for item in items]
+    if not notes:
+        return history
+    lines = [NOTES_HEADING, *(f"- {key}: {_indented(text)}" for key, text in notes.items())]
+    return [{"role": "user", "content": "\n".join(lines)}, *history]
 
 
 def _indented(text: str) -> str:

@@ -1,6 +1,7 @@
 """The decisions that are made under a conversation's lock. Each decides before it writes."""
 
 from datetime import UTC, datetime
+from operator import attrgetter
 from typing import Any
 
 from chamvi_store_db import limits, values
@@ -16,10 +17,10 @@ from chamvi_store_db.records.conversations import (
     TurnReady,
 )
 from chamvi_store_db.repositories.conversations import recall
-from chamvi_store_db.repositories.conversations.locked_chat import Chat, Survey
+from chamvi_store_db.repositories.conversations.locked_chat import Chat, Survey, Texts, Trimmed
 from chamvi_store_db.rows import conversation_checks as checks
 from chamvi_store_db.rows import conversations as rows
-from chamvi_store_db.rows.conversations import Row
+from chamvi_store_db.rows.conversations import ItemRow, TurnRow
 from chamvi_store_db.rows.times import utc
 
 
@@ -56,67 +57,60 @@ def begin(
     checks.text(text, "text", bounds.max_item_bytes)
     if chat.owner is not None:
         return TurnBusy(chat.owner)
-    item_id, oldest = f"user:{run_id}", cutoff(now, bounds)
-    survey = chat.survey(run_id, item_id, oldest, now)
+    item, oldest = rows.input_row(run_id, text, now), cutoff(now, bounds)
+    survey = chat.survey(run_id, item["id"], oldest, now)
     if survey.turn_is_over:
         raise InvalidRunStateError(f"run {quoted(run_id)} has already had its turn", run_id=run_id)
     if not survey.run_exists:
         raise RunNotFoundError(run_id)
 
-    turn = {"active_run_id": run_id, "snapshot_created_at": now, **_recall(chat, survey, bounds)}
+    turn = _recall(chat, survey, bounds, run_id, now)
     excess = max(survey.stored_items + 1 - bounds.max_stored_items, 0)
     if excess or survey.has_aged:
         chat.trim(oldest, now, {chat.generation: excess}, spare=run_id)
-    item = {
-        "id": item_id,
-        "role": "user",
-        "run_id": run_id,
-        "text": text,
-        "status": "sent",
-        "created_at": now,
-    }
-    chat.begin(item | dict.fromkeys(("effect_key", "target_channel", "target_address")), turn)
+    chat.begin(item, turn)
     return TurnReady(rows.to_snapshot(chat.row, turn))
 
 
-def _recall(chat: Chat, survey: Survey, bounds: ConversationLimits) -> Row:
-    seqs = recall.choose(survey.sent, bounds.max_history_bytes, bounds.max_items)
-    newest_first = sorted(sorted(survey.notes), key=lambda note: note[2], reverse=True)
-    keys = sorted(recall.choose((note[:2] for note in newest_first), bounds.max_notes_bytes, MAX_NOTES))
-    items, notes = chat.texts(seqs, keys) if seqs or keys else ([], {})
-    messages = recall.messages([(key, notes[key]) for key in keys], [item[1:] for item in items])
+def _recall(chat: Chat, survey: Survey, bounds: ConversationLimits, run_id: str, now: datetime) -> TurnRow:
+    seqs = sorted(recall.choose(survey.sent, bounds.max_history_bytes, bounds.max_items))
+    newest_first = sorted(sorted(survey.live_notes), key=attrgetter("updated_at"), reverse=True)
+    sizes = ((note.key, note.size) for note in newest_first)
+    keys = sorted(recall.choose(sizes, bounds.max_notes_bytes, MAX_NOTES))
+    texts = chat.texts(seqs, keys) if seqs or keys else Texts({}, {})
+    items = [texts.items[seq] for seq in seqs]
+    messages = recall.messages({key: texts.notes[key] for key in keys}, items)
     return {
+        "active_run_id": run_id,
         "snapshot_messages": values.dump(messages).decode(),
-        "snapshot_item_ids": [item[0] for item in items],
+        "snapshot_item_ids": [item.id for item in items],
         "snapshot_note_keys": keys,
+        "snapshot_created_at": now,
         "snapshot_omitted": len(survey.sent) - len(seqs),
     }
 
 
-def prepare_emit(chat: Chat, emit: Row, now: datetime) -> bool:
-    stored = chat.add_item({**emit, "status": "pending", "created_at": now})
-    if stored is not None and any(stored[column] != value for column, value in emit.items()):
+def prepare_emit(chat: Chat, reply: ItemRow) -> bool:
+    stored = chat.add_item(reply)
+    if stored is not None and not rows.same_content(stored, reply):
         raise invalid("item_id", "is already used for an item with other content")
     return stored is None
 
 
 def apply_note(chat: Chat, operation: SetNote | RemoveNote, now: datetime) -> NoteSet | NoteRemoved:
-    receipt = checks.operation_shape(operation)
-    source = {name: receipt.pop(name) for name in ("tool_call_id", "step_index")}
+    given = rows.operation_row(operation)
     # A replay is answered whatever its key, so a bad key is not refused until after the look.
     key = str.__str__(operation.key) if limits.storable(operation.key, checks.NOTE_KEY) else None
-    state = chat.note_state(receipt["id"], key, now)
-    if state.receipt is not None:
-        if any(state.receipt[column] != receipt[column] for column in ("run_id", "input_hash")):
+    state = chat.note_state(given["id"], key, now)
+    if first := state.receipt:
+        if (first["run_id"], first["input_hash"]) != (given["run_id"], given["input_hash"]):
             raise invalid("id", "is already used for a note operation with other input")
-        return rows.to_outcome(state.receipt)
+        return rows.to_outcome(first)
 
     key, note = checks.label(operation.key, "key", checks.NOTE_KEY), None
-    receipt |= {"key": key, "created_at": now, "removed": None}
+    receipt = rows.receipt_row(given, chat.generation, key, now)
     if isinstance(operation, SetNote):
-        note = checks.note_content(operation, now) | source
-        note |= {"key": key, "run_id": receipt["run_id"], "updated_at": now}
-        note["created_at"] = utc(state.created_at) or now
+        note = rows.note_row(operation, given, key, utc(state.created_at) or now, now)
         if state.created_at is None and state.live_notes >= MAX_NOTES:
             raise invalid("key", f"is new, and a conversation holds at most {MAX_NOTES} notes")
     else:
@@ -125,7 +119,7 @@ def apply_note(chat: Chat, operation: SetNote | RemoveNote, now: datetime) -> No
     return rows.to_outcome(receipt)
 
 
-def prune(chat: Chat, bounds: ConversationLimits, now: datetime, dry_run: bool) -> tuple[int, int]:
+def prune(chat: Chat, bounds: ConversationLimits, now: datetime, dry_run: bool) -> Trimmed:
     oldest, most = cutoff(now, bounds), bounds.max_stored_items
     excess = {generation: count - most for generation, count in chat.counts(oldest).items() if count > most}
     return chat.trim(oldest, now, excess, chat.owner, dry_run)
