@@ -1,17 +1,15 @@
 """Engines with production defaults, and the check of an engine that the application made."""
 
 import os
-from contextlib import suppress
 from typing import Any
 from weakref import WeakSet
 
-from sqlalchemy import URL, Engine, create_engine, make_url
-from sqlalchemy.exc import ArgumentError
+from sqlalchemy import URL, Engine, create_engine
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
+from chamvi_store_db import urls
 from chamvi_store_db.errors import invalid
 
-_SCHEMES = ("postgres", "postgresql", "postgresql+psycopg", "postgresql+psycopg_async")
 # A peer that has vanished is noticed in about 30 seconds, whether the connection is idle or sending.
 _CONNECT_ARGS = {
     "client_encoding": "utf8",
@@ -43,8 +41,8 @@ def create_store_engine(url: str | URL, **engine_options: Any) -> Engine:
 
     `engine_options` go to SQLAlchemy. They, and the URL's own parameters, win over the defaults.
     """
-    url = _parse(url)
-    engine = create_engine(url, **_with_defaults(url, engine_options))
+    url, options = _with_defaults(url, engine_options)
+    engine = create_engine(url, **options)
     _engines.add(engine)
     return engine
 
@@ -54,8 +52,8 @@ def create_async_store_engine(url: str | URL, **engine_options: Any) -> AsyncEng
 
     `engine_options` go to SQLAlchemy. They, and the URL's own parameters, win over the defaults.
     """
-    url = _parse(url)
-    engine = create_async_engine(url, **_with_defaults(url, engine_options))
+    url, options = _with_defaults(url, engine_options)
+    engine = create_async_engine(url, **options)
     _engines.add(engine.sync_engine)
     return engine
 
@@ -76,28 +74,12 @@ def check_engine(engine: object, *, is_async: bool) -> Engine:
     return inner
 
 
-def _parse(url: object) -> URL:
-    parsed = url
-    if isinstance(url, str):
-        # The parser ends the password at its first "@". The rest would be shown in errors as the host.
-        if url.partition("://")[2].partition(":")[2].count("@") > 1:
-            raise invalid("url", "has an '@' in or after its password: write that as %40")
-        with suppress(ArgumentError, ValueError):  # these quote the URL, so they are not chained
-            parsed = make_url(url.strip())
-    if not isinstance(parsed, URL):
-        raise invalid("url", "is malformed: write it as postgresql://user:password@host:5432/database")
-    if parsed.drivername.lower() not in _SCHEMES:
-        raise invalid("url", "must start with postgres://, postgresql:// or postgresql+psycopg://")
-    if passwords := parsed.normalized_query.get("password"):  # there, an engine's repr would show it
-        parsed = parsed.difference_update_query(["password"]).set(password=passwords[-1])
-    return parsed.set(drivername="postgresql+psycopg")
-
-
-def _with_defaults(url: URL, options: dict[str, Any]) -> dict[str, Any]:
-    connect_args = {name: value for name, value in _CONNECT_ARGS.items() if name not in url.query}
-    return {
+def _with_defaults(address: str | URL, options: dict[str, Any]) -> tuple[URL, dict[str, Any]]:
+    url, asked = urls.parse(address)
+    defaults = {name: value for name, value in _CONNECT_ARGS.items() if name not in url.query}
+    return url, {
         "hide_parameters": True,
         **({} if options.keys() & {"pool", "poolclass"} else _POOL),
         **options,
-        "connect_args": connect_args | dict(options.get("connect_args", {})),
+        "connect_args": defaults | asked | dict(options.get("connect_args", {})),
     }

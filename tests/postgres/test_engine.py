@@ -3,7 +3,6 @@ import os
 import signal
 import subprocess
 import sys
-import traceback
 from pathlib import Path
 
 import pytest
@@ -14,45 +13,10 @@ from chamvi_store_db.engine import check_engine, create_async_store_engine, crea
 from chamvi_store_db.errors import ValidationError
 from chamvi_store_db.migrations import migrate_store
 from chamvi_store_db.testing.postgres import Postgres, PostgresError
-from tests.support.operators import role_url, sql, wait_until
+from tests.support.operators import sql, wait_until
 
 BACKEND = text("SELECT pg_backend_pid()")
 SECRET = "hunter" + "2"  # in two parts, so that no line of a traceback holds it
-
-
-@pytest.mark.parametrize("scheme", ["postgres", "postgresql", "postgresql+psycopg", " POSTGRES"])
-def test_each_spelling_of_a_url_connects(postgres, empty_url, scheme):
-    url = role_url(postgres, empty_url).replace("postgres:", f"{scheme}:") + "\n"
-    with create_store_engine(url, poolclass=NullPool).connect() as connection:
-        assert connection.scalar(text("SELECT current_user = current_database()"))
-
-
-@pytest.mark.parametrize(
-    "url",
-    [
-        "",
-        None,
-        f"host=db password={SECRET}",
-        f"postgres:/me:{SECRET}@db/app",
-        f"postgres://me:{SECRET}/app",
-        f"postgres://me:p@{SECRET}@db/app",
-        f"postgres://me:{SECRET}@db:port/app",
-        f"mysql://me:{SECRET}@db/app",
-        f"postgresql+asyncpg://me:{SECRET}@db/app",
-    ],
-)
-@pytest.mark.parametrize("create", [create_store_engine, create_async_store_engine])
-def test_a_bad_url_is_refused_without_its_password(create, url):
-    with pytest.raises(ValidationError, match=r"^url ") as caught:
-        create(url)
-    assert caught.value.__context__ is None
-    assert SECRET not in "".join(traceback.format_exception(caught.value))
-
-
-def test_a_password_in_the_query_stays_out_of_the_engines_repr():
-    engine = create_store_engine(f"postgres://me@db/app?password={SECRET}")
-    assert engine.url.password == SECRET
-    assert SECRET not in repr(engine)
 
 
 def test_the_url_and_the_options_win_over_the_defaults(empty_url):
