@@ -9,9 +9,9 @@ import psycopg
 from sqlalchemy.exc import SQLAlchemyError
 
 from chamvi_store_db.cli.commands import app
-from chamvi_store_db.cli.explanations import explain
 from chamvi_store_db.cli.output import escape
 from chamvi_store_db.errors import ChamviError
+from chamvi_store_db.explanations import explain
 
 
 class _Notices(logging.Handler):
@@ -50,8 +50,7 @@ def run() -> int:
 
 def _fail(message: str, code: int) -> int:
     # A URL that was typed in the wrong place is quoted back by the parser.
-    message = re.sub(
-        r"(?<=://)(?!user:password@)(?=[^\s/]).*@", "***@", re.sub(r"(?<=password=)\S+", "***", message)
-    )
+    message = re.sub(r"(password\s*=\s*).+", r"\1***", message)  # a quoted one may hold spaces
+    message = re.sub(r"(?<=://)(?!user:password@)(?=[^\s/]).*@", "***@", message)
     print("chamvi-store:", "\n".join(map(escape, message.split("\n"))), file=sys.stderr)
     return code

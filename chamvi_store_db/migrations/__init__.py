@@ -13,7 +13,7 @@ def migrate_store(engine: Engine, *, schema: str | None = None) -> list[str]:
     """Apply the pending revisions and return their ids. Safe to call on every boot of every replica.
 
     Creates `schema` if it is missing. Raises `SchemaError`, with nothing changed, for a database that is
-    not UTF8 or that holds the tables of the TypeScript package.
+    not UTF8, that holds the tables of the TypeScript package, or whose version row is missing.
     """
     return migrate(check_engine(engine, is_async=False), schema)
 
@@ -49,4 +49,6 @@ def pending(engine: Engine, schema: str | None) -> list[str]:
 
     schema = limits.schema_name(schema)
     with catalog.transaction(engine) as connection:
-        return runner.pending(catalog.schema_state(connection, schema))
+        found = catalog.schema_state(connection, schema)
+    found.refuse_unversioned()
+    return runner.pending(found)

@@ -92,6 +92,7 @@ def adopt(
         found = runner.lock(connection, limits.schema_name(schema))
         if found.revision is not None:
             return None
+        found.refuse_unversioned()
         if not found.foreign:
             raise SchemaError("there are no chamvi_* tables to adopt here: run `chamvi-store migrate`")
         runner.enter(connection, found.schema)

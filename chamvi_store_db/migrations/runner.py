@@ -24,6 +24,13 @@ log = logging.getLogger("chamvi_store_db.migrations")
 
 OFFLINE: dict[str, Any] = {"dialect_name": "postgresql", "dialect_opts": {"paramstyle": "named"}}
 _LOCK_KEY = func.hashtextextended(MIGRATION_LOCK_NAME, 0)
+# Only PostgreSQL 17 and later have the second setting.
+_NO_TIMEOUTS = text(
+    "SELECT set_config(name, '0', true) FROM pg_catalog.pg_settings"
+    " WHERE name IN ('statement_timeout', 'transaction_timeout')"
+)
+# A policy that would hide rows from a revision fails it instead.
+_ALL_ROWS = text("SET LOCAL row_security = off")
 
 
 @cache
@@ -64,14 +71,16 @@ def lock(connection: Connection, schema: str | None) -> SchemaState:
     if encoding != "UTF8":
         raise SchemaError(NOT_UTF8.format(encoding))
     # Timeouts that suit the application's queries would fail a boot during another replica's migration.
-    connection.execute(text("SET LOCAL statement_timeout = 0"))
+    connection.execute(_NO_TIMEOUTS)
     if not connection.scalar(select(func.pg_try_advisory_xact_lock(_LOCK_KEY))):
         log.info("waiting for the migration lock, which another session holds")
         lock_timeout = connection.scalar(select(func.current_setting("lock_timeout")))
         connection.execute(text("SET LOCAL lock_timeout = 0"))
         connection.execute(select(func.pg_advisory_xact_lock(_LOCK_KEY)))
         connection.execute(select(func.set_config("lock_timeout", lock_timeout, True)))
-    return schema_state(connection, schema)
+    found = schema_state(connection, schema)
+    connection.execute(_ALL_ROWS)
+    return found
 
 
 def enter(connection: Connection, schema: str | None, *, create: bool = True) -> None:
@@ -91,7 +100,9 @@ def enter(connection: Connection, schema: str | None, *, create: bool = True) ->
 
 def enter_offline(context: MigrationContext, schema: str | None) -> None:
     """What `lock` and `enter` do, for a script."""
+    context.execute(_NO_TIMEOUTS)
     context.execute(select(func.pg_advisory_xact_lock(_LOCK_KEY)))
+    context.execute(_ALL_ROWS)
     if schema is not None:
         context.execute(CreateSchema(quoted_name(schema, quote=True), if_not_exists=True))
         context.execute(select(_search_path(schema)))

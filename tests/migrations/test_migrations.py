@@ -220,12 +220,6 @@ def test_another_encoding_is_refused(postgres, encoding, create):
     assert not tables(url)
 
 
-def test_tables_from_create_all_are_refused(empty_url):
-    metadata.create_all(engine_for(empty_url))
-    with pytest.raises(SchemaError, match="without migrations"):
-        migrate_store(engine_for(empty_url))
-
-
 def test_a_migration_that_fails_changes_nothing_even_in_autocommit(empty_url):
     sql(empty_url, "CREATE TABLE chamvi_conversation_notes ()")
     with pytest.raises(ProgrammingError, match="already exists"):

@@ -1,10 +1,23 @@
-"""Alembic's own command line, from a checkout."""
+"""Alembic's own command line, from a checkout and from the package alone."""
 
 import pytest
+from alembic.util import CommandError
 
+from alembic import command
 from chamvi_store_db.migrations import runner
 from tests.migrations import typescript
-from tests.support.operators import alembic, finish, migration_lock, role_url, sql, start, structure, tables
+from tests.support.operators import (
+    ROOT,
+    alembic,
+    alembic_config,
+    finish,
+    migration_lock,
+    role_url,
+    sql,
+    start,
+    structure,
+    tables,
+)
 
 HEAD = runner.history()[-1]
 FAILED = 255
@@ -15,6 +28,35 @@ def test_upgrade_takes_a_url_with_percent_signs_and_builds_the_same_schema(postg
     assert f"-> {HEAD}" in alembic("upgrade", "head", env=env).stderr
     assert structure(empty_url) == structure(database_url)
     assert alembic("current", env=env).stdout == f"{HEAD} (head)\n"
+
+
+def test_one_line_of_configuration_is_enough_outside_a_checkout(empty_url, database_url, tmp_path):
+    (tmp_path / "alembic.ini").write_text("[alembic]\nscript_location = chamvi_store_db:migrations\n")
+    env = {"DATABASE_URL": empty_url, "PYTHONPATH": str(ROOT)}
+    finish(start("alembic", "upgrade", "head", env=env, cwd=tmp_path))
+    assert structure(empty_url) == structure(database_url)
+
+
+def test_a_url_in_the_configuration_wins_over_the_environment(empty_url, monkeypatch):
+    monkeypatch.setenv("DATABASE_URL", "malformed")
+    command.upgrade(alembic_config(empty_url), "head")
+    assert "chamvi_runs" in tables(empty_url)
+
+
+@pytest.mark.parametrize("stored", [None, HEAD, "future"])
+def test_an_unknown_revision_fails_whatever_is_stored(empty_url, stored):
+    if stored:
+        command.upgrade(alembic_config(empty_url), "head")
+        sql(empty_url, "UPDATE chamvi_alembic_version SET version_num = %s", [stored])
+    with pytest.raises(CommandError, match="Can't locate revision identified by 'haed'"):
+        command.upgrade(alembic_config(empty_url), "haed")
+    assert bool(tables(empty_url)) == bool(stored)
+
+
+@pytest.mark.parametrize("target", ["head", "heads", *runner.history()])
+def test_a_revision_that_is_already_applied_is_no_error(database_url, target):
+    command.upgrade(alembic_config(database_url), target)
+    assert sql(database_url, "TABLE chamvi_alembic_version") == [(HEAD,)]
 
 
 def test_check_finds_no_difference_and_ignores_the_applications_tables(database_url):

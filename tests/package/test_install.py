@@ -45,4 +45,8 @@ def test_a_clean_install_migrates_and_runs_the_demo(request, source, tmp_path, e
     output(*PIP, "--python", programs / "python", "install", package, cwd=tmp_path)
     migrated = output(programs / "chamvi-store", "migrate", "--url", empty_url, "--json", cwd=tmp_path)
     assert json.loads(migrated) == {"applied": list(runner.history())}
+    (tmp_path / "alembic.ini").write_text("[alembic]\nscript_location = chamvi_store_db:migrations\n")
+    alembic = [programs / "alembic", "-x", f"url={empty_url}", "-x", "schema=other"]
+    output(*alembic, "upgrade", "head", cwd=tmp_path)
+    assert output(*alembic, "current", cwd=tmp_path) == f"{runner.history()[-1]} (head)\n"
     assert "completed" in output(programs / "chamvi-store", "demo", cwd=tmp_path)

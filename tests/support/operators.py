@@ -4,10 +4,12 @@ import os
 import subprocess
 import sys
 import time
+from argparse import Namespace
 from contextlib import contextmanager
 from pathlib import Path
 
 import psycopg
+from alembic.config import Config
 from alembic.operations import Operations
 from alembic.runtime.migration import MigrationContext
 from sqlalchemy import NullPool
@@ -67,6 +69,14 @@ def cli(*arguments, code=0, env=None):
 
 def alembic(*arguments, code=0, env=None):
     return finish(start("alembic", *arguments, env=env), code)
+
+
+def alembic_config(url, *arguments):
+    """For `alembic.command`, which is quicker than a process. `arguments` are those of `-x`."""
+    config = Config(cmd_opts=Namespace(x=arguments, quiet=True))
+    config.set_main_option("script_location", "chamvi_store_db:migrations")
+    config.set_main_option("sqlalchemy.url", url.replace("%", "%%"))
+    return config
 
 
 def wait_until(condition):

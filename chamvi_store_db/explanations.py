@@ -9,7 +9,8 @@ from chamvi_store_db.database.execution.driver_errors import translate
 _REMEDIES = {
     "25006": "Point the URL at the primary, not at a read-only node.",
     "42501": "Use a role that has this right, or grant it.",
-    "42P07": "Rename or drop what has that name, or choose another schema.",
+    "42P07": "Rename what has that name, or choose another schema. If it is the store's own, the version row"
+    " is behind: see `alembic stamp`.",
     "55P03": "Another session holds a lock on the store's tables: end it, or try again later.",
     "2BP01": "Drop what depends on the store's tables first, such as views and foreign keys.",
     "22": "A stored row holds a value that cannot be converted: the server's log names it.",
