@@ -24,27 +24,30 @@ ROWS = """
     INSERT INTO chamvi_effects SELECT id, to_jsonb(n) FROM bulk;
     INSERT INTO chamvi_docs
     SELECT 'support', 'bulk', id, jsonb_build_object('n', n, 'odd', n % 2) FROM bulk"""
+HEADER = "     runs database MiB   seconds  client peak MiB"
 
 
-def measure(server, runs):
-    url = typescript.build(server.create_database(f"adopt_{runs}"), more_rows=ROWS.format(runs=runs))
+def time_command(command, url, runs):
+    """The command's report, and its line of the table."""
     sql(url, "VACUUM ANALYZE")
     sql(url, "CHECKPOINT")
     [(size,)] = sql(url, "SELECT pg_database_size(current_database())")
     began = time.perf_counter()
-    process = start("chamvi_store_db", "adopt", "--url", url, "--json", stderr=None)
+    process = start("chamvi_store_db", command, "--url", url, "--json", stderr=None)
     report = json.load(process.stdout)
     usage = os.wait4(process.pid, 0)[2]
     seconds = time.perf_counter() - began
-    assert report["rows"]["chamvi_docs"] > runs
-    return f"{runs:>9,} {size / 2**20:>12.0f} {seconds:>9.1f} {usage.ru_maxrss / 2**10:>16.0f}"
+    return report, f"{runs:>9,} {size / 2**20:>12.0f} {seconds:>9.1f} {usage.ru_maxrss / 2**10:>16.0f}"
 
 
 def main():
-    print("     runs database MiB   seconds  client peak MiB")
+    print(HEADER)
     with Postgres() as server:
         for runs in (10_000, 100_000):
-            print(measure(server, runs), flush=True)
+            url = typescript.build(server.create_database(f"adopt_{runs}"), more_rows=ROWS.format(runs=runs))
+            report, line = time_command("adopt", url, runs)
+            assert report["rows"]["chamvi_docs"] > runs
+            print(line, flush=True)
 
 
 if __name__ == "__main__":
