@@ -131,8 +131,9 @@ class AsyncConversationRepository(Face[Conversations]):
         is_settled: Callable[[str], bool | Awaitable[bool]] | None = None,
         dry_run: bool = False,
     ) -> PruneResult:
-        """Trims items and notes in every chat, and with `is_settled`, the old receipts of settled runs.
+        """Removes expired notes, and with `is_settled`, the old receipts of settled runs.
 
+        It removes items only by the `retention` and `max_stored_items` that `limits` gives.
         `is_settled` is asked once for each run, with no lock or connection held. If it raises, that run's
         receipts stay, and the first such error is raised at the end.
         """

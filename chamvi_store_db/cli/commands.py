@@ -100,9 +100,11 @@ def status(url: str | None, schema: str | None, as_json: bool) -> None:
     metavar="AGE|DATE",
     help="Also delete the runs that ended before then: 30d, '2 weeks', 2026-01-31.",
 )
-@click.option("--conversations", is_flag=True, help="Also prune conversations.")
-@click.option("--keep-history", type=options.duration, metavar="AGE", help="Their retention. Default: 30d.")
-@click.option("--keep-items", type=int, metavar="N", help="Their max_stored_items. Default: 1000.")
+@click.option("--conversations", is_flag=True, help="Also delete expired notes and old receipts.")
+@click.option(
+    "--keep-history", type=options.duration, metavar="AGE", help="With it, delete older chat history."
+)
+@click.option("--keep-items", type=int, metavar="N", help="With it, keep only each chat's newest N items.")
 @click.option("--dry-run", is_flag=True, help="Give the same report and delete nothing.")
 def purge(
     url: str | None,
@@ -115,12 +117,10 @@ def purge(
     dry_run: bool,
 ) -> None:
     """Delete expired keys and locks, and more if asked."""
-    given: dict[str, Any] = {"retention": keep_history, "max_stored_items": keep_items}
-    given = {name: value for name, value in given.items() if value is not None}
-    if given and not conversations:
+    if not conversations and (keep_history, keep_items) != (None, None):
         raise click.UsageError("--keep-history and --keep-items need --conversations")
     try:
-        keep = api.ConversationLimits(**given)
+        keep = api.ConversationLimits(retention=keep_history, max_stored_items=keep_items)
     except api.ValidationError as error:
         option = "--keep-history" if error.field == "retention" else "--keep-items"
         raise click.BadParameter(str(error), param_hint=option) from None

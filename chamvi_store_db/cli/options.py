@@ -1,7 +1,6 @@
 """Options and their values, as people type them."""
 
 import re
-from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 import click
@@ -13,10 +12,12 @@ from chamvi_store_db.records.runs import RunStatus
 
 
 def duration(text: str) -> timedelta:
-    if re.search(r"\d\s*M\b", text):  # read as minutes, "6M" would delete nearly everything
-        raise ValueError("M could mean minutes or months: write min or months")
+    # Meant as months and read as minutes or milliseconds, "6m" or "6ms" would delete nearly everything.
+    text = text.strip().lower().removesuffix(" ago")
+    if re.search(r"[\d.]\s*ms?(?![a-z])", text) and not re.search(r"[\d.]\s*[hs]", text):
+        raise ValueError("m could mean minutes or months: write min or months")
     # The parser takes a number with no unit as seconds, and "1:30" as 90 of them.
-    if re.fullmatch(r"\d[^:-]*[a-z]", text := text.strip().lower().removesuffix(" ago")):
+    if re.fullmatch(r"\d[^:-]*[a-z]", text):
         seconds = pytimeparse2.parse(text)
         if isinstance(seconds, int | float) and seconds <= limits.LONGEST.total_seconds():
             return timedelta(seconds=seconds)
@@ -24,13 +25,21 @@ def duration(text: str) -> timedelta:
 
 
 def cutoff(text: str) -> datetime:
-    """That long ago, or an ISO date or time, in UTC unless it has an offset."""
-    if re.match(r"\s*\d{4}-", text):
-        with suppress(ValueError):
-            moment = datetime.fromisoformat(text.strip())
-            return limits.moment(moment.replace(tzinfo=moment.tzinfo or UTC), "the date")
-        raise ValueError("write a date as 2026-01-31 or 2026-01-31T12:00Z")
-    return datetime.now(UTC) - duration(text)
+    """That long ago, or an ISO date or time that has passed, in UTC unless it has an offset."""
+    now = datetime.now(UTC)
+    if not re.match(r"\s*\d{4}-", text):
+        return now - duration(text)
+    try:
+        moment = datetime.fromisoformat(text.strip())
+        moment = limits.moment(moment.replace(tzinfo=moment.tzinfo or UTC), "the date")
+    except ValueError:
+        raise ValueError("write a date as 2026-01-31 or 2026-01-31T12:00Z") from None
+    if moment > now:
+        raise ValueError(
+            f"that is in the future, since it is now {now:%Y-%m-%dT%H:%MZ}:"
+            " write an earlier date, or 0s for every finished run"
+        )
+    return moment
 
 
 def statuses(text: str) -> list[RunStatus]:

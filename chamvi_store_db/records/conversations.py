@@ -6,20 +6,30 @@ from typing import Final, Literal
 
 from chamvi_store_db import limits
 from chamvi_store_db.errors import invalid
+from chamvi_store_db.limits import Id
 
 MAX_ITEM_BYTES: Final = 65_536
+MAX_NOTE_BYTES: Final = 2_048
 MAX_NOTES: Final = 100
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(frozen=True, kw_only=True, slots=True, init=False)
 class ConversationIdentity:
-    """Names one chat. `agent` is the memory key, by default the agent's name."""
+    """Names one chat. `agent` is the memory key, by default the agent's name.
+
+    A part that is given as a `UUID` or an `int` is held as its text.
+    """
 
     agent: str
     channel: str
     account: str
     chat: str
     audience: str
+
+    def __init__(self, *, agent: Id, channel: Id, account: Id, chat: Id, audience: Id) -> None:
+        parts = {"agent": agent, "channel": channel, "account": account, "chat": chat, "audience": audience}
+        for name, part in parts.items():
+            object.__setattr__(self, name, limits.spelled(part))
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -156,27 +166,29 @@ _MAXIMA: Final = {
     "max_history_bytes": 131_072,
     "max_notes_bytes": 32_768,
     "max_item_bytes": MAX_ITEM_BYTES,
-    "max_stored_items": 10_000,
 }
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class ConversationLimits:
-    """How much a turn recalls and a chat keeps. Bytes are UTF-8 bytes."""
+    """How much a turn recalls and a chat keeps. Bytes are UTF-8 bytes, and `None` keeps everything."""
 
     max_items: int = 20
     max_history_bytes: int = 32_768
     max_notes_bytes: int = 8_192
-    max_item_bytes: int = 16_384
-    retention: timedelta = timedelta(days=30)
-    max_stored_items: int = 1_000
+    max_item_bytes: int = MAX_ITEM_BYTES
+    retention: timedelta | None = None
+    max_stored_items: int | None = None
 
     def __post_init__(self) -> None:
         for field, most in _MAXIMA.items():
             limits.integer(getattr(self, field), field, most, least=1)
-        retention = limits.duration(self.retention, "retention")
-        if not timedelta(milliseconds=1) <= retention <= timedelta(days=365):
-            raise invalid("retention", "must be from 1 millisecond to 365 days")
+        if self.max_stored_items is not None:
+            limits.integer(self.max_stored_items, "max_stored_items", limits.INT64, least=1)
+        if self.retention is not None and limits.duration(self.retention, "retention") < timedelta(
+            milliseconds=1
+        ):
+            raise invalid("retention", "must be from 1 millisecond to 100 years")
 
 
 DEFAULT_LIMITS: Final = ConversationLimits()

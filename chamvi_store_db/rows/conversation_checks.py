@@ -6,6 +6,8 @@ from typing import Final, NamedTuple
 from chamvi_store_db import limits
 from chamvi_store_db.errors import ValidationError, invalid
 from chamvi_store_db.records.conversations import (
+    MAX_ITEM_BYTES,
+    MAX_NOTE_BYTES,
     ConversationIdentity,
     ConversationScope,
     NoteSource,
@@ -15,6 +17,8 @@ from chamvi_store_db.records.conversations import (
 
 IDENTITY_FIELDS: Final = ("agent", "channel", "account", "chat", "audience")
 SHORT: Final = 1024
+SHORT_BYTES: Final = 2048
+"""What an index entry can hold, beside a scope."""
 NOTE_KEY: Final = 128
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f]")
@@ -32,26 +36,47 @@ def unknown_scope() -> ValidationError:
     )
 
 
-def text(value: object, field: str, most_bytes: int, most: int = limits.FREE_TEXT) -> str:
+def _sized(value: object, field: str, least: int, most: int, *, whose: str = "") -> str:
     value = limits.string(value, field)
-    if not 0 < len(value) <= most_bytes or len(limits.text(value, field, most).encode()) > most_bytes:
-        raise invalid(field, f"must be 1 to {most_bytes:,} bytes of UTF-8")
+    if not least <= len(value) <= most or len(limits.text(value, field).encode()) > most:
+        raise invalid(field, f"{whose}must be {'1 to' if least else 'at most'} {most:,} bytes of UTF-8")
+    return value
+
+
+def input_text(value: object, max_item_bytes: int = MAX_ITEM_BYTES) -> str:
+    return _sized(value, "text", 0, max_item_bytes, whose="of a turn's input (max_item_bytes) ")
+
+
+def reply_text(value: object) -> str:
+    return _sized(value, "text", 1, MAX_ITEM_BYTES, whose="of a reply ")
+
+
+def note_text(value: object) -> str:
+    return _sized(value, "text", 1, MAX_NOTE_BYTES, whose="of a note ")
+
+
+def any_id(value: object, field: str, most: int = limits.FREE_TEXT) -> str:
+    """An id that is not empty. The store did not make it, so it has no short limit unless one is given."""
+    if not isinstance(value, str):
+        most = min(most, SHORT)  # `spelled` does not write out a huge integer
+    if not (value := limits.identifier(value, field, most)):
+        raise invalid(field, "must not be empty")
     return value
 
 
 def short(value: object, field: str) -> str:
-    return text(value, field, 2048, SHORT)
+    return _sized(any_id(value, field, SHORT), field, 1, SHORT_BYTES)
 
 
 def label(value: object, field: str, most: int) -> str:
-    value = limits.text(value, field, most)
+    value = limits.identifier(value, field, most)
     if _CONTROL.search(value) or not value.replace("\ufeff", "").strip():
         raise invalid(field, "must not be blank or hold control characters")
     return value
 
 
 def run_id(value: object) -> str:
-    return text(value, "run_id", 4 * limits.ID, limits.ID)
+    return any_id(value, "run_id", limits.ID)
 
 
 def identity(value: object) -> dict[str, str]:

@@ -6,7 +6,6 @@ from typing import Literal, TypedDict
 from chamvi_store_db import limits, values
 from chamvi_store_db.errors import invalid
 from chamvi_store_db.records.conversations import (
-    MAX_ITEM_BYTES,
     ConversationIdentity,
     ConversationItem,
     ConversationNote,
@@ -20,6 +19,7 @@ from chamvi_store_db.records.conversations import (
     SetNote,
 )
 from chamvi_store_db.rows import conversation_checks as checks
+from chamvi_store_db.rows import conversation_ids as hashes
 from chamvi_store_db.rows.times import utc
 
 
@@ -92,7 +92,7 @@ class ReceiptRow(TypedDict):
 
 def input_row(run_id: str, text: str, now: datetime) -> ItemRow:
     return {
-        "id": f"user:{run_id}",
+        "id": hashes.input_item_id(run_id),
         "role": "user",
         "run_id": run_id,
         "text": text,
@@ -111,13 +111,13 @@ def reply_row(
     if target is not None:
         target = limits.instance(target, EmitTarget, "target")
         channel = checks.short(target.channel, "target.channel")
-        address = limits.text(target.address, "target.address")
+        address = limits.identifier(target.address, "target.address", limits.FREE_TEXT)
     return {
         "id": checks.short(item_id, "item_id"),
         "role": "assistant",
         "run_id": checks.short(run_id, "run_id"),
-        "text": checks.text(text, "text", MAX_ITEM_BYTES),
-        "effect_key": None if effect_key is None else checks.short(effect_key, "effect_key"),
+        "text": checks.reply_text(text),
+        "effect_key": None if effect_key is None else checks.any_id(effect_key, "effect_key"),
         "target_channel": channel,
         "target_address": address,
         "status": "pending",
@@ -133,10 +133,10 @@ def same_content(item: ItemRow, other: ItemRow) -> bool:
 def operation_row(operation: SetNote | RemoveNote) -> OperationRow:
     kind = "set" if isinstance(operation, SetNote) else "remove"
     return {
-        "id": checks.short(operation.id, "id"),
-        "input_hash": checks.short(operation.input_hash, "input_hash"),
+        "id": hashes.shortened(checks.any_id(operation.id, "id")),
+        "input_hash": hashes.shortened(checks.any_id(operation.input_hash, "input_hash")),
         "run_id": checks.short(operation.source.run_id, "source.run_id"),
-        "tool_call_id": checks.short(operation.source.tool_call_id, "source.tool_call_id"),
+        "tool_call_id": checks.any_id(operation.source.tool_call_id, "source.tool_call_id"),
         "step_index": limits.integer(operation.source.step_index, "source.step_index"),
         "kind": limits.choice(operation.kind, "kind", (kind,)),
     }
@@ -145,7 +145,7 @@ def operation_row(operation: SetNote | RemoveNote) -> OperationRow:
 def note_row(
     note: SetNote, operation: OperationRow, key: str, created_at: datetime, now: datetime
 ) -> NoteRow:
-    text = checks.text(note.text, "text", 2048)
+    text = checks.note_text(note.text)
     expires_at = limits.optional_moment(note.expires_at, "expires_at")
     if expires_at is not None and expires_at <= now:
         raise invalid("expires_at", "must be in the future")
@@ -169,6 +169,20 @@ def receipt_row(operation: OperationRow, generation: int, key: str, now: datetim
         "input_hash": operation["input_hash"],
         "kind": operation["kind"],
         "key": key,
+        "removed": None,
+        "created_at": now,
+    }
+
+
+def turn_receipt_row(run_id: str, generation: int, now: datetime) -> ReceiptRow:
+    """Says that a run has had its turn, where no input item says so."""
+    return {
+        "generation": generation,
+        "id": hashes.turn_receipt_id(run_id),
+        "run_id": run_id,
+        "input_hash": "",
+        "kind": "turn",
+        "key": "",
         "removed": None,
         "created_at": now,
     }

@@ -18,7 +18,7 @@ COMMANDS = (
     "runs --status completed --limit 1000",
     "show done-1",
     "purge",
-    "purge --finished-before 1d --conversations --dry-run",
+    "purge --finished-before 1d --conversations --keep-history 30d --dry-run",
 )
 
 

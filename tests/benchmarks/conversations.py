@@ -11,15 +11,14 @@ from chamvi_store_db import ConversationLimits
 from chamvi_store_db.testing.contract.samples import make_identity
 from tests.benchmarks.harness import duration, medians, new_store, table
 from tests.benchmarks.workload import new_run, text
-from tests.support import bulk
+from tests.support import bulk, long_chat
 
 RNG = random.Random(4)
 
 
-def turn(store, size):
-    """The time of `begin_turn` in a chat that its limit keeps at `size` items."""
+def turn(store, scope, limits):
+    """The time of `begin_turn`, in a turn with no reply."""
     chats, run = store.conversations, new_run()
-    scope, limits = chats.resolve(make_identity(f"chat-{size}")), ConversationLimits(max_stored_items=size)
     store.runs.insert(run)
     said = text(RNG, RNG.randint(20, 1000))
     start = time.perf_counter()
@@ -29,12 +28,24 @@ def turn(store, size):
     return elapsed
 
 
+def compare(store, engine):
+    """A limit keeps a chat at its size, so that each of its turns also trims."""
+    chats = {}
+    for size, trimmed in ((20, True), (1000, True), (100_000, True), (100_000, False)):
+        name = f"{size:,} stored items" + ("" if trimmed else " and no limit")
+        scope = store.conversations.resolve(make_identity(name))
+        long_chat.fill(engine, scope, size, datetime.now(UTC))
+        chats[name] = scope, ConversationLimits(max_stored_items=size if trimmed else None)
+    bulk.execute(engine, "VACUUM ANALYZE")
+    rounds = [[turn(store, *chat) for chat in chats.values()] for _ in range(220)][20:]
+    times = [statistics.median(side) for side in zip(*rounds, strict=True)]
+    for name, elapsed in zip(chats, times, strict=True):
+        yield f"`begin_turn`, {name}", duration(elapsed), f"{elapsed / times[0]:.2f}x"
+
+
 def measure(server):
     with new_store(server) as (store, engine):
-        times = [(turn(store, 20), turn(store, 1000)) for _ in range(1200)][1000:]
-        short, long = map(statistics.median, zip(*times, strict=True))
-        yield "`begin_turn`, 20 stored items", duration(short), ""
-        yield "`begin_turn`, 1,000 stored items", duration(long), f"{long / short:.2f}x"
+        yield from compare(store, engine)
 
         bulk.idle_chats(engine, 50_000, datetime.now(UTC))
         bulk.execute(engine, "VACUUM ANALYZE")

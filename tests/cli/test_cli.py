@@ -142,6 +142,9 @@ def test_a_dry_run_reports_the_same_and_neither_deletes_nor_waits(url, store):
         chats.apply_note(scope, api.SetNote(id=run_id, input_hash="h", source=source, key="k", text="t"))
         chats.end_turn(scope, run_id)
     everything = ["--finished-before", "30d", "--conversations"]
+    unnamed = report("purge", "--url", url, "--conversations", "--dry-run")
+    assert unnamed["conversations"] == {"items": 0, "notes": 0, "receipts": 1}
+    everything += ["--keep-history", "30d"]
     read_only = f"{url}&options=-cdefault_transaction_read_only%3Don"  # which refuses row locks too
     expected = {"idempotency_keys": 1, "locks": 1, "runs": 1}
     expected["conversations"] = {"items": 2, "notes": 0, "receipts": 1}

@@ -67,6 +67,9 @@ def test_a_malformed_url(database_url, url, says):
         (["runs", "--status", "done"], "queued, running"),
         (["runs", "--limit", "-1"], "--limit"),
         (["purge", "--finished-before", "30"], "with its unit"),
+        (["purge", "--finished-before", "6m"], "minutes or months"),
+        (["purge", "--finished-before", "2999-01-01"], "in the future"),
+        (["purge", "--conversations", "--keep-history", "6m"], "minutes or months"),
         (["purge", "--keep-history", "9d"], "need --conversations"),
         (["purge", "--conversations", "--keep-items", "0"], "max_stored_items"),
     ],
@@ -89,6 +92,8 @@ def test_no_command_lists_the_commands():
         (" 1d 12h ", 36),
         ("1.5 days ago", 36),
         ("0s", 0),
+        ("1h30m", 1.5),
+        ("6mo", 4320),
     ],
 )
 def test_durations_as_people_type_them(text, hours):
@@ -103,8 +108,19 @@ def test_a_date_is_in_utc_unless_it_says_otherwise(text):
 
 @pytest.mark.parametrize(
     "text",
-    ["", "30", "1e3", "20260131", "1:30", "-3d", "6M", "nan", "soon", "2026-13-01", "999999 years", "1..2d"],
+    ["", "30", "1e3", "20260131", "1:30", "-3d", "nan", "soon", "2026-13-01", "999999 years", "1..2d"],
 )
 def test_an_ambiguous_or_impossible_age_is_refused(text):
     with pytest.raises(ValueError, match="write"):
         options.cutoff(text)
+
+
+@pytest.mark.parametrize("text", ["6m", "6M", "6 m ago", "6.m", "1.5m", "1y6m", "6ms", "6 Ms"])
+def test_an_age_that_could_be_months_is_never_read_as_less(text):
+    with pytest.raises(ValueError, match="minutes or months"):
+        options.cutoff(text)
+
+
+def test_a_time_that_has_not_come_is_refused():
+    with pytest.raises(ValueError, match="in the future"):
+        options.cutoff((datetime.now(UTC) + timedelta(hours=1)).isoformat())

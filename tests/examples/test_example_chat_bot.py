@@ -135,7 +135,7 @@ def test_a_message_from_before_a_reset_gets_no_reply(bot, sent):
 
 
 def test_a_message_that_is_too_long_fails_and_does_not_block_the_chat(bot, sent):
-    say(bot, "x" * 20_000, ASK)
+    say(bot, "x" * 70_000, ASK)
     assert (bot.store.runs.find(status="failed").total, texts(sent)) == (1, ["I do not know."])
 
 

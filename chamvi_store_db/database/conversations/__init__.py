@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any, TypeVar
 
-from sqlalchemy import Table, func, literal, select, tuple_, union, union_all
+from sqlalchemy import BigInteger, Table, bindparam, func, literal, select, tuple_, union, union_all
 from sqlalchemy.dialects.postgresql import insert
 
 from chamvi_store_db.database.base import DatabaseRepository
@@ -35,6 +35,7 @@ from chamvi_store_db.database.sql import (
     with_total,
 )
 from chamvi_store_db.repositories.conversations import RECEIPT_PAGE, Conversations
+from chamvi_store_db.repositories.conversations.locked_chat import Aging
 from chamvi_store_db.rows.conversation_checks import IDENTITY_FIELDS, Scope
 from chamvi_store_db.rows.conversations import ChatRow, ItemRow, NoteRow, ReceiptRow
 
@@ -68,7 +69,7 @@ def _not_the_owners(table: Table) -> Sql:
 
 
 def _untidy() -> Any:
-    most = param(CHATS.c.item_count, "most")
+    most = bindparam("most", type_=BigInteger)
     generations = (
         select(ITEMS.c.generation).where(ITEMS.c.scope_id == CHATS.c.id).group_by(ITEMS.c.generation)
     )
@@ -149,8 +150,8 @@ class DatabaseConversationRepository(DatabaseRepository, Conversations):
     def _note(self, scope: Scope, key: str | None, now: datetime) -> NoteRow | None:
         return next(iter(self._in(scope, _NOTE, key=key, now=now)), None)
 
-    def _untidy(self, cutoff: datetime, now: datetime, most_items: int) -> list[str]:
-        found = self._executor.run(_UNTIDY, {"cutoff": cutoff, "now": now, "most": most_items})
+    def _untidy(self, aging: Aging, most_items: int | None) -> list[str]:
+        found = self._executor.run(_UNTIDY, {**aging._asdict(), "most": most_items})
         return [scope_id for (scope_id,) in found]
 
     def _with_old_receipts(self, cutoff: datetime) -> list[str]:

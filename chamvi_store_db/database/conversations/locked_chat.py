@@ -1,31 +1,37 @@
 """One conversation under its row lock."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
-from chamvi_store_db.database.conversations import statements
+from chamvi_store_db import limits
+from chamvi_store_db.database.conversations import recall, statements
 from chamvi_store_db.database.execution.connection import Tuples
 from chamvi_store_db.database.execution.executor import Executor
 from chamvi_store_db.database.execution.statements import Statement
 from chamvi_store_db.repositories.conversations.locked_chat import (
     RECEIPT_IDENTITY,
+    Aging,
     Chat,
     ChatTable,
-    ItemSize,
     ItemText,
     Lock,
     NoteSize,
     NoteState,
     Part,
+    SentItem,
     Survey,
     Texts,
     Trimmed,
 )
+from chamvi_store_db.rows import conversation_ids as hashes
 from chamvi_store_db.rows.conversations import ChatRow, ItemRow, NoteRow, ReceiptRow, TurnRow
 from chamvi_store_db.rows.times import utc
 
 R = TypeVar("R")
+_LOOK_AHEAD: Final = 10
+"""Recall reads past its last item, to see where a turn begins and whether the next one fits."""
+_LARGEST_PAGE: Final = 10_000
 
 
 class DatabaseChat(Chat):
@@ -44,44 +50,62 @@ class DatabaseChat(Chat):
         (turn,) = self._rows(statements.SNAPSHOT)
         return turn
 
-    def survey(self, run_id: str, item_id: str, cutoff: datetime, now: datetime) -> Survey:
-        (found,) = self._rows(statements.SURVEY, run_id=run_id, id=item_id, cutoff=cutoff, now=now)
+    def survey(self, run_id: str, aging: Aging, expected: int) -> Survey:
+        limit = expected + _LOOK_AHEAD
+        (found,) = self._rows(
+            recall.SURVEY,
+            run_id=run_id,
+            input_id=hashes.input_item_id(run_id),
+            receipt_id=hashes.turn_receipt_id(run_id),
+            before=limits.INT64,
+            limit=limit,
+            **aging._asdict(),
+        )
         notes = map(NoteSize, found["keys"] or (), found["note_sizes"] or (), found["times"] or ())
         return Survey(
-            turn_is_over=found["turn_is_over"],
+            has_input=found["has_input"],
+            has_receipt=found["has_receipt"],
             run_exists=found["run_exists"],
             has_aged=found["has_aged"],
             stored_items=found["stored_items"],
-            sent=sorted(map(ItemSize, found["seqs"] or (), found["sizes"] or ()), reverse=True),
+            sent_items=found["sent_items"],
+            newest_first=self._newest_first(found, limit, aging),
             live_notes=list(notes),
         )
 
+    def _newest_first(self, page: recall.SentPage, limit: int, aging: Aging) -> Iterator[SentItem]:
+        """The items of `page`, and of ever longer pages before it."""
+        while True:
+            arrays = page["seqs"], page["run_ids"], page["sizes"], page["input_seqs"]
+            items = sorted(map(SentItem, *(array or () for array in arrays)), reverse=True)
+            yield from items
+            if len(items) < limit:
+                return
+            limit = min(4 * limit, _LARGEST_PAGE)
+            (page,) = self._rows(recall.SENT_PAGE, before=items[-1].seq, limit=limit, **aging._asdict())
+
     def texts(self, seqs: list[int], keys: list[str]) -> Texts:
         texts = Texts({}, {})
-        for row in self._rows(statements.TEXTS, seqs=seqs, keys=keys):
+        for row in self._rows(recall.TEXTS, seqs=seqs, keys=keys):
             if row["seq"] is None:
                 texts.notes[row["id"]] = row["text"]
             else:
                 texts.items[row["seq"]] = ItemText(row["id"], row["role"], row["text"])
         return texts
 
-    def counts(self, cutoff: datetime) -> dict[int, int]:
-        return dict(self._run(statements.COUNTS, cutoff=cutoff))
+    def counts(self, aging: Aging) -> dict[int, int]:
+        return dict(self._run(statements.COUNTS, **aging._asdict()))
 
-    def trim(
-        self,
-        cutoff: datetime,
-        now: datetime,
-        excess: dict[int, int],
-        spare: str | None,
-        dry_run: bool = False,
-    ) -> Trimmed:
+    def trim(self, aging: Aging, excess: dict[int, int], dry_run: bool = False) -> Trimmed:
         over = {"generations": list(excess), "excesses": list(excess.values())}
-        (gone,) = self._rows(statements.trim(dry_run), cutoff=cutoff, now=now, spare=spare, **over)
+        (gone,) = self._rows(statements.trim(dry_run), **aging._asdict(), **over)
         return Trimmed(**gone)
 
-    def begin(self, item: ItemRow, turn: TurnRow) -> None:
-        self._run(statements.BEGIN, **item, **turn)
+    def begin(self, turn: TurnRow, item: ItemRow | None) -> None:
+        self._run(statements.begin(item is not None), **{**turn, **(item or {})})
+
+    def write_receipt(self, receipt: ReceiptRow) -> None:
+        self._run(statements.WRITE_RECEIPT, **receipt)
 
     def end(self, confirmed: list[str]) -> None:
         self._run(statements.END, confirmed=confirmed)

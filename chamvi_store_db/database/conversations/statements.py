@@ -4,15 +4,14 @@ Each comes after the one that takes the lock, so that it sees what the previous 
 """
 
 from datetime import datetime
-from typing import Any, Final, TypedDict
+from typing import Any, Final
 
 from sqlalchemy import (
-    Table,
+    FromClause,
     and_,
     case,
     delete,
     func,
-    null,
     or_,
     select,
     true,
@@ -33,7 +32,6 @@ from chamvi_store_db.database.sql import (
     array_of,
     array_param,
     count,
-    each,
     matches,
     param,
     params,
@@ -43,7 +41,6 @@ from chamvi_store_db.database.sql import (
     unindexed,
     upsert,
 )
-from chamvi_store_db.database.steps import locked_run
 from chamvi_store_db.repositories.conversations.locked_chat import (
     RECEIPT_IDENTITY,
     Lock,
@@ -57,14 +54,15 @@ THIS_CHAT: Final = CHATS.c.id == param(ITEMS.c.scope_id)
 LIVE_NOTE: Final = or_(NOTES.c.expires_at.is_(None), NOTES.c.expires_at > NOW)
 _TURN_COLUMNS: Final = tuple(TurnRow.__annotations__)
 _OWNER: Final = param(ITEMS.c.run_id, "owner")
-_EXPIRED_NOTE: Final = and_(*matches(NOTES, "scope_id"), unindexed(NOTES.c.expires_at <= NOW))
-_KEPT_ITEM: Final = or_(ITEMS.c.created_at > CUTOFF, ITEMS.c.run_id.is_not_distinct_from(_OWNER))
-_AGED_ITEM: Final = and_(
-    *matches(ITEMS, "scope_id"), ITEMS.c.created_at <= CUTOFF, ITEMS.c.run_id.is_distinct_from(_OWNER)
-)
+_SPARE: Final = param(ITEMS.c.run_id, "spare")
+EXPIRED_NOTE: Final = and_(*matches(NOTES, "scope_id"), unindexed(NOTES.c.expires_at <= NOW))
+NOT_SPARED: Final = ITEMS.c.run_id.is_distinct_from(_SPARE)
+# With no retention the cutoff is NULL, so that no item is aged and every item is recent.
+RECENT: Final = (ITEMS.c.created_at <= CUTOFF).self_group().is_not(true())
+AGED_ITEM: Final = and_(*matches(ITEMS, "scope_id"), ITEMS.c.created_at <= CUTOFF, NOT_SPARED)
 
 
-def in_scope(table: Table) -> list[Sql]:
+def in_scope(table: FromClause) -> list[Sql]:
     return matches(table, "scope_id", "generation")
 
 
@@ -75,67 +73,6 @@ def lock(mode: Lock) -> Any:
     return query if mode == "none" else query.with_for_update(key_share=mode == "write")
 
 
-class SurveyRow(TypedDict):
-    """An array is `None` where it would be empty."""
-
-    turn_is_over: bool
-    run_exists: bool
-    has_aged: bool
-    stored_items: int
-    seqs: list[int] | None
-    sizes: list[int] | None
-    keys: list[str] | None
-    note_sizes: list[int] | None
-    times: list[datetime] | None
-
-
-def _survey() -> Any:
-    """Reads sizes and no texts: `octet_length` does not fetch a long one."""
-    item, note = ITEMS.c, NOTES.c
-    newest_first = select(
-        item.seq, func.octet_length(item.text).label("size"), (item.status == "sent").label("sent")
-    )
-    kept = newest_first.where(*in_scope(ITEMS), _KEPT_ITEM).subquery("kept")
-    items = select(
-        func.count().label("stored_items"),
-        func.array_agg(kept.c.seq).filter(kept.c.sent).label("seqs"),
-        func.array_agg(kept.c.size).filter(kept.c.sent).label("sizes"),
-    ).subquery("items")
-    notes = select(
-        func.array_agg(note.key).label("keys"),
-        func.array_agg(func.octet_length(note.key) + func.octet_length(note.text)).label("note_sizes"),
-        func.array_agg(func.timezone("UTC", note.updated_at)).label("times"),
-    )
-    live = notes.where(*in_scope(NOTES), LIVE_NOTE).subquery("notes")
-    has_aged = select(item.seq).where(_AGED_ITEM).exists() | select(note.key).where(_EXPIRED_NOTE).exists()
-    return select(
-        select(item.seq).where(*in_scope(ITEMS), *matches(ITEMS, "id")).exists().label("turn_is_over"),
-        locked_run().exists().label("run_exists"),
-        has_aged.label("has_aged"),
-        items,
-        live,
-    ).join_from(items, live, true())
-
-
-class TextRow(TypedDict):
-    """An item, or with no `seq`, a note whose key is `id`."""
-
-    seq: int | None
-    id: str
-    role: str
-    text: str
-
-
-def _texts() -> Any:
-    item, note = ITEMS.c, NOTES.c
-    items = select(item.seq, item.id, item.role, item.text)
-    notes = select(null(), note.key, null(), note.text).where(*in_scope(NOTES))
-    return union_all(
-        each(array_param(item.seq, "seqs"), lambda seq: items.where(item.seq == seq)),
-        notes.where(among(note.key, array_param(note.key, "keys"))),
-    )
-
-
 @variants()
 def trim(dry_run: bool) -> Any:
     item = ITEMS.c
@@ -143,23 +80,27 @@ def trim(dry_run: bool) -> Any:
         array_param(item.generation, "generations"), array_param(item.generation, "excesses")
     )
     over = arrays.table_valued("generation", "excess").render_derived("over")
-    where = item.generation == over.c.generation, item.run_id.is_distinct_from(param(item.run_id, "spare"))
-    oldest = select(item.seq).where(*matches(ITEMS, "scope_id"), *where, _KEPT_ITEM)
+    oldest = select(item.seq).where(
+        *matches(ITEMS, "scope_id"), item.generation == over.c.generation, NOT_SPARED, RECENT
+    )
     surplus = oldest.order_by(item.generation, item.seq).limit(over.c.excess).lateral("surplus")
-    doomed = union_all(select(item.seq).where(_AGED_ITEM), select(surplus).join_from(over, surplus, true()))
+    doomed = union_all(select(item.seq).where(AGED_ITEM), select(surplus).join_from(over, surplus, true()))
     seqs = doomed.cte("doomed")
     if dry_run:
-        return select(count(seqs).label("items"), count(NOTES, _EXPIRED_NOTE).label("notes"))
+        return select(count(seqs).label("items"), count(NOTES, EXPIRED_NOTE).label("notes"))
     items = delete(ITEMS).where(among(item.seq, array_of(select(seqs)))).returning(item.seq).cte("items")
-    notes = delete(NOTES).where(_EXPIRED_NOTE).returning(NOTES.c.key).cte("notes")
+    notes = delete(NOTES).where(EXPIRED_NOTE).returning(NOTES.c.key).cte("notes")
     counted = update(CHATS).where(THIS_CHAT).values(item_count=CHATS.c.item_count - count(items))
     return counted.returning(count(items).label("items"), count(notes).label("notes"))
 
 
-def _begin() -> Any:
+@variants()
+def begin(has_input: bool) -> Any:
+    statement = update(CHATS).where(THIS_CHAT).values(params(CHATS, _TURN_COLUMNS))
+    if not has_input:
+        return statement
     added = insert(ITEMS).values(params(ITEMS)).cte("added")
-    values = params(CHATS, _TURN_COLUMNS) | {"item_count": CHATS.c.item_count + 1}
-    return update(CHATS).where(THIS_CHAT).values(values).add_cte(added)
+    return statement.values(item_count=CHATS.c.item_count + 1).add_cte(added)
 
 
 def _end() -> Any:
@@ -175,10 +116,10 @@ def _end() -> Any:
 
 
 def _add_item() -> Any:
-    """Gives the item that has the id, as the snapshot shows it: no row if this one was added."""
+    """Gives the item that has the id, and no row if this one was added: Citus would show it to the read."""
     added = insert(ITEMS).values(params(ITEMS)).on_conflict_do_nothing().returning(ITEMS.c.seq).cte("added")
     counted = update(CHATS).where(THIS_CHAT, select(added).exists()).values(item_count=CHATS.c.item_count + 1)
-    stored = select(*readables(ITEMS)).where(*in_scope(ITEMS), *matches(ITEMS, "id"))
+    stored = select(*readables(ITEMS)).where(*in_scope(ITEMS), *matches(ITEMS, "id"), ~select(added).exists())
     return stored.add_cte(counted.cte("counted"))
 
 
@@ -239,7 +180,7 @@ def advance(*drop: str) -> Any:
     ]
     if "notes" not in drop:
         moved = update(NOTES).where(*in_scope(NOTES), LIVE_NOTE).values(generation=NOTES.c.generation + 1)
-        writes += [moved.cte("moved"), delete(NOTES).where(_EXPIRED_NOTE).cte("expired")]
+        writes += [moved.cte("moved"), delete(NOTES).where(EXPIRED_NOTE).cte("expired")]
     values: dict[str, Any] = {"generation": CHATS.c.generation + 1}
     if "items" in drop:
         values["item_count"] = 0
@@ -251,16 +192,14 @@ def advance(*drop: str) -> Any:
 SNAPSHOT: Statement[TurnRow] = read(
     lambda: select(*(readable(CHATS.c[name]) for name in _TURN_COLUMNS)).where(THIS_CHAT)
 )
-SURVEY: Statement[SurveyRow] = write(_survey)
-TEXTS: Statement[TextRow] = read(_texts)
 COUNTS = read(
     lambda: (
         select(ITEMS.c.generation, func.count().label("count"))
-        .where(*matches(ITEMS, "scope_id"), _KEPT_ITEM)
+        .where(*matches(ITEMS, "scope_id"), RECENT | ~NOT_SPARED)
         .group_by(ITEMS.c.generation)
     )
 )
-BEGIN = write(_begin)
+WRITE_RECEIPT = write(lambda: upsert(RECEIPTS))
 END = write(_end)
 ADD_ITEM: Statement[ItemRow] = write(_add_item)
 CONFIRM = write(_confirm)

@@ -1,12 +1,14 @@
 """`conversations` in memory: what needs no `Chat`."""
 
 from datetime import datetime
+from itertools import islice
 from typing import cast
 
 from chamvi_store_db.memory.base import Data, MemoryRepository, locked
-from chamvi_store_db.memory.chat_data import ChatData
+from chamvi_store_db.memory.chat_data import ChatData, ItemLog
 from chamvi_store_db.memory.conversations.locked_chat import MemoryChatTable, live_notes
 from chamvi_store_db.repositories.conversations import RECEIPT_PAGE, Conversations
+from chamvi_store_db.repositories.conversations.locked_chat import Aging
 from chamvi_store_db.rows.conversation_checks import Scope
 from chamvi_store_db.rows.conversations import ChatRow, ItemRow, NoteRow, ReceiptRow
 
@@ -29,26 +31,25 @@ class MemoryConversationRepository(MemoryRepository, Conversations):
         chat = self._data.live_chat(scope_id)
         return chat.row if chat else None
 
-    @locked
-    def _all_items(self, scope: Scope) -> list[ItemRow]:
+    def _log(self, scope: Scope) -> ItemLog:
         chat = self._data.chats.get(scope.id)
-        return list(chat.items.get(scope.generation, {}).values()) if chat else []
+        return chat.items.get(scope.generation, ItemLog()) if chat else ItemLog()
 
     @locked
     def _live_notes(self, scope: Scope, now: datetime) -> dict[str | None, NoteRow]:
         chat = self._data.chats.get(scope.id)
         return live_notes(chat, now) if chat and chat.row["generation"] == scope.generation else {}
 
+    @locked
     def _items(self, scope: Scope, limit: int, offset: int) -> tuple[list[ItemRow], int]:
-        items = self._all_items(scope)
-        return items[offset:][:limit], len(items)
+        items = self._log(scope)
+        return list(islice(items, offset, offset + limit)), len(items)
 
+    @locked
     def _pending(self, scope: Scope, run_id: str) -> list[ItemRow]:
-        return [
-            item
-            for item in self._all_items(scope)
-            if item["status"] == "pending" and item["run_id"] == run_id
-        ]
+        items = self._log(scope)
+        pending = (items.by_seq[seq] for seq in sorted(items.pending))
+        return [item for item in pending if item["run_id"] == run_id]
 
     def _notes(self, scope: Scope, limit: int, offset: int, now: datetime) -> tuple[list[NoteRow], int]:
         notes = sorted(self._live_notes(scope, now).values(), key=lambda note: note["key"])
@@ -58,7 +59,7 @@ class MemoryConversationRepository(MemoryRepository, Conversations):
         return self._live_notes(scope, now).get(key)
 
     @locked
-    def _untidy(self, cutoff: datetime, now: datetime, most_items: int) -> list[str]:
+    def _untidy(self, aging: Aging, most_items: int | None) -> list[str]:
         return sorted(id for id, chat in self._data.chats.items() if chat.notes or any(chat.items.values()))
 
     @locked

@@ -1,24 +1,27 @@
 """One conversation in memory, under the store's lock."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from datetime import datetime
+from itertools import islice
 
 from chamvi_store_db.memory.base import Data, HoldsData
-from chamvi_store_db.memory.chat_data import ChatData, StoredItem
+from chamvi_store_db.memory.chat_data import ChatData, ItemLog, StoredItem
 from chamvi_store_db.repositories.conversations.locked_chat import (
     RECEIPT_IDENTITY,
+    Aging,
     Chat,
     ChatTable,
-    ItemSize,
     ItemText,
     Lock,
     NoteSize,
     NoteState,
     Part,
+    SentItem,
     Survey,
     Texts,
     Trimmed,
 )
+from chamvi_store_db.rows import conversation_ids as hashes
 from chamvi_store_db.rows.conversations import ItemRow, NoteRow, ReceiptRow, TurnRow
 
 
@@ -30,99 +33,104 @@ def live_notes(chat: ChatData, now: datetime) -> dict[str | None, NoteRow]:
     }
 
 
+def _aged(items: ItemLog, aging: Aging) -> list[StoredItem]:
+    old = () if aging.cutoff is None else items.up_to(aging.cutoff)
+    return [item for item in old if item["run_id"] != aging.spare]
+
+
+def _is_recent(item: StoredItem, aging: Aging) -> bool:
+    """Whether it outlives the age trim without being spared."""
+    return item["run_id"] != aging.spare and (aging.cutoff is None or item["created_at"] > aging.cutoff)
+
+
 class MemoryChat(Chat):
     def __init__(self, data: Data, chat: ChatData) -> None:
         super().__init__(chat.row)
         self._data = data
         self._chat = chat
-        self._items = chat.items.setdefault(self.generation, {})
-
-    def _kept(self, items: dict[str | None, StoredItem], cutoff: datetime) -> list[StoredItem]:
-        return [
-            item for item in items.values() if item["created_at"] > cutoff or item["run_id"] == self.owner
-        ]
+        self._items = chat.items.setdefault(self.generation, ItemLog())
 
     def snapshot(self) -> TurnRow:
         assert self._chat.turn is not None
         return self._chat.turn
 
-    def survey(self, run_id: str, item_id: str, cutoff: datetime, now: datetime) -> Survey:
-        kept, notes = self._kept(self._items, cutoff), live_notes(self._chat, now).values()
+    def survey(self, run_id: str, aging: Aging, expected: int) -> Survey:
+        items, notes = self._items, live_notes(self._chat, aging.now).values()
+        aged = _aged(items, aging)
+        sent = len(items) - len(items.pending) - len(items.unknown)
         return Survey(
-            turn_is_over=item_id in self._items,
+            has_input=hashes.input_item_id(run_id) in items.by_id,
+            has_receipt=(self.generation, hashes.turn_receipt_id(run_id)) in self._chat.receipts,
             run_exists=run_id in self._data.runs.rows,
             has_aged=True,  # finding out would cost what the trim does
-            stored_items=len(kept),
-            sent=[ItemSize(item["seq"], item["size"]) for item in reversed(kept) if item["status"] == "sent"],
+            stored_items=len(items) - len(aged),
+            sent_items=sent - sum(item["status"] == "sent" for item in aged),
+            newest_first=self._newest_first(aging),
             live_notes=[
                 NoteSize(note["key"], len((note["key"] + note["text"]).encode()), note["updated_at"])
                 for note in notes
             ],
         )
 
+    def _newest_first(self, aging: Aging) -> Iterator[SentItem]:
+        for item in reversed(self._items.by_seq.values()):
+            if item["status"] == "sent" and _is_recent(item, aging):
+                first = self._items.by_id.get(hashes.input_item_id(item["run_id"]))
+                input_seq = first["seq"] if first and first["role"] == "user" else None
+                yield SentItem(item["seq"], item["run_id"], item["size"], input_seq)
+
     def texts(self, seqs: list[int], keys: list[str]) -> Texts:
-        wanted = set(seqs)
-        items = {
-            item["seq"]: ItemText(item["id"], item["role"], item["text"])
-            for item in self._items.values()
-            if item["seq"] in wanted
-        }
-        return Texts(items, {key: self._chat.notes[key]["text"] for key in keys})
+        items = (self._items.by_seq[seq] for seq in seqs)
+        return Texts(
+            items={item["seq"]: ItemText(item["id"], item["role"], item["text"]) for item in items},
+            notes={key: self._chat.notes[key]["text"] for key in keys},
+        )
 
-    def counts(self, cutoff: datetime) -> dict[int, int]:
-        return {generation: len(self._kept(items, cutoff)) for generation, items in self._chat.items.items()}
+    def counts(self, aging: Aging) -> dict[int, int]:
+        logs = self._chat.items
+        return {generation: len(items) - len(_aged(items, aging)) for generation, items in logs.items()}
 
-    def trim(
-        self,
-        cutoff: datetime,
-        now: datetime,
-        excess: dict[int, int],
-        spare: str | None,
-        dry_run: bool = False,
-    ) -> Trimmed:
+    def trim(self, aging: Aging, excess: dict[int, int], dry_run: bool = False) -> Trimmed:
         removed = 0
         for generation, items in self._chat.items.items():
-            kept = self._kept(items, cutoff)
-            doomed: list[str | None] = [item["id"] for item in kept if item["run_id"] != spare]
-            del doomed[excess.get(generation, 0) :]
-            if len(kept) < len(items):
-                doomed += items.keys() - {item["id"] for item in kept}
+            oldest_first = (item for item in items if _is_recent(item, aging))
+            doomed = [*_aged(items, aging), *islice(oldest_first, excess.get(generation, 0))]
             removed += len(doomed)
-            for id in () if dry_run else doomed:
-                del items[id]
-        notes = live_notes(self._chat, now)
+            for item in () if dry_run else doomed:
+                items.remove(item)
+        notes = live_notes(self._chat, aging.now)
         expired = len(self._chat.notes) - len(notes)
         if not dry_run:
             self._chat.notes = notes
         return Trimmed(removed, expired)
 
-    def begin(self, item: ItemRow, turn: TurnRow) -> None:
-        self.add_item(item)
+    def begin(self, turn: TurnRow, item: ItemRow | None) -> None:
+        if item:
+            self.add_item(item)
         self._chat.row = self._chat.row | {"active_run_id": turn["active_run_id"]}
         self._chat.turn = turn
 
+    def write_receipt(self, receipt: ReceiptRow) -> None:
+        self._chat.receipts[self.generation, receipt["id"]] = receipt
+
     def end(self, confirmed: list[str]) -> None:
-        for id, item in self._items.items():
-            if item["status"] == "pending" and item["run_id"] == self.owner:
-                self._items[id] = item | {"status": "sent" if id in confirmed else "unknown"}
+        sent = set(confirmed)
+        for item in [self._items.by_seq[seq] for seq in self._items.pending]:  # only an owner has any
+            self._items.put(item | {"status": "sent" if item["id"] in sent else "unknown"})
         self._chat.row = self._chat.row | {"active_run_id": None}
         self._chat.turn = None
 
     def add_item(self, item: ItemRow) -> ItemRow | None:
-        if (stored := self._items.get(item["id"])) is None:
-            self._items[item["id"]] = {
-                **item,
-                "seq": next(self._data.sequence),
-                "size": len(item["text"].encode()),
-            }
+        if (stored := self._items.by_id.get(item["id"])) is None:
+            self._items.put({**item, "seq": next(self._data.sequence), "size": len(item["text"].encode())})
         return stored
 
     def confirm(self, item_id: str | None) -> bool:
-        item = self._items.get(item_id)
+        item = self._items.by_id.get(item_id)
         if item is None or item["run_id"] != self.owner:
             return False
         if item["status"] == "pending":
-            self._items[item_id] = item | {"status": "sent"}
+            self._items.put(item | {"status": "sent"})
         return True
 
     def note_state(self, operation_id: str, key: str | None, now: datetime) -> NoteState:
@@ -135,7 +143,7 @@ class MemoryChat(Chat):
             notes[receipt["key"]] = note
         else:
             notes.pop(receipt["key"], None)
-        self._chat.receipts[self.generation, receipt["id"]] = receipt
+        self.write_receipt(receipt)
 
     def drop_receipts(self, receipts: list[ReceiptRow]) -> int:
         before, stored = len(self._chat.receipts), self._chat.receipts

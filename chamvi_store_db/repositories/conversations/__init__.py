@@ -3,7 +3,7 @@
 import inspect
 from abc import abstractmethod
 from collections.abc import Callable, Collection
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Final, Self
 
 from chamvi_store_db import limits as check
@@ -11,7 +11,6 @@ from chamvi_store_db.errors import InvalidRunStateError, invalid
 from chamvi_store_db.protocols import ConversationRepository
 from chamvi_store_db.records.conversations import (
     DEFAULT_LIMITS,
-    MAX_ITEM_BYTES,
     ConversationIdentity,
     ConversationItem,
     ConversationLimits,
@@ -30,7 +29,7 @@ from chamvi_store_db.records.conversations import (
 from chamvi_store_db.records.data import Page
 from chamvi_store_db.repositories.base import Repository
 from chamvi_store_db.repositories.conversations import turns
-from chamvi_store_db.repositories.conversations.locked_chat import Chat, ChatTable, Lock, Trimmed
+from chamvi_store_db.repositories.conversations.locked_chat import Aging, Chat, ChatTable, Lock, Trimmed
 from chamvi_store_db.rows import conversation_checks as checks
 from chamvi_store_db.rows import conversation_ids as hashes
 from chamvi_store_db.rows import conversations as rows
@@ -38,6 +37,8 @@ from chamvi_store_db.rows.conversation_checks import Scope
 from chamvi_store_db.rows.conversations import ChatRow, ItemRow, NoteRow, ReceiptRow
 
 RECEIPT_PAGE: Final = 100
+RECEIPT_RETENTION: Final = timedelta(days=30)
+"""For limits with no `retention`. A receipt holds no text, and a settled run has no use for it."""
 
 
 class Conversations(Repository, ConversationRepository):
@@ -82,7 +83,7 @@ class Conversations(Repository, ConversationRepository):
     ) -> TurnReady | TurnBusy | TurnStale:
         """Gives the run the turn and what it recalls. The owner gets the same snapshot on a retry."""
         current = checks.scope(scope)
-        run_id, text = checks.run_id(run_id), checks.text(text, "text", MAX_ITEM_BYTES)
+        run_id, text = checks.run_id(run_id), checks.input_text(text)
         check.instance(limits, ConversationLimits, "limits")
 
         def work(repository: Self) -> TurnReady | TurnBusy | TurnStale:
@@ -180,8 +181,9 @@ class Conversations(Repository, ConversationRepository):
         is_settled: Callable[[str], bool] | None = None,
         dry_run: bool = False,
     ) -> PruneResult:
-        """Trims items and notes in every chat, and with `is_settled`, the old receipts of settled runs.
+        """Removes expired notes, and with `is_settled`, the old receipts of settled runs.
 
+        It removes items only by the `retention` and `max_stored_items` that `limits` gives.
         `is_settled` is asked once for each run, with no lock or connection held. If it raises, that run's
         receipts stay, and the first such error is raised at the end.
         """
@@ -189,11 +191,11 @@ class Conversations(Repository, ConversationRepository):
         if not (is_settled is None or callable(is_settled)):
             raise invalid("is_settled", "must be a function")
         now = self._now()
-        cutoff = turns.cutoff(now, limits)
         items = notes = 0
-        for scope_id in self._untidy(cutoff, now, limits.max_stored_items):
+        for scope_id in self._untidy(turns.aging(now, limits, spare=None), limits.max_stored_items):
             gone = self._trim(scope_id, limits, dry_run)
             items, notes = items + gone.items, notes + gone.notes
+        cutoff = turns.cutoff(now, limits.retention or RECEIPT_RETENTION)
         receipts = self._prune_receipts(cutoff, is_settled, dry_run) if is_settled else 0
         return PruneResult(items, notes, receipts)
 
@@ -263,7 +265,7 @@ class Conversations(Repository, ConversationRepository):
     def _note(self, scope: Scope, key: str | None, now: datetime) -> NoteRow | None: ...
 
     @abstractmethod
-    def _untidy(self, cutoff: datetime, now: datetime, most_items: int) -> list[str]:
+    def _untidy(self, aging: Aging, most_items: int | None) -> list[str]:
         """In order, the ids of the chats in which a trim may find something."""
 
     @abstractmethod

@@ -1,7 +1,7 @@
 """One conversation under its lock: what the rules ask of a backend."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from datetime import datetime
 from typing import Final, Literal, NamedTuple
 
@@ -13,9 +13,20 @@ Lock = Literal["none", "write", "exclusive"]
 RECEIPT_IDENTITY: Final = ("generation", "id", "run_id", "input_hash", "created_at")
 
 
-class ItemSize(NamedTuple):
+class Aging(NamedTuple):
+    """What the age trim removes: expired notes, and the items up to `cutoff` of any run but `spare`."""
+
+    now: datetime
+    cutoff: datetime | None
+    spare: str | None
+
+
+class SentItem(NamedTuple):
     seq: int
+    run_id: str
     size: int
+    input_seq: int | None
+    """That of its run's input, if one is stored. An input has its own."""
 
 
 class NoteSize(NamedTuple):
@@ -45,13 +56,16 @@ class Trimmed(NamedTuple):
 class Survey(NamedTuple):
     """What a new turn needs to know of the current generation, as it would be after the age trim."""
 
-    turn_is_over: bool
+    has_input: bool
+    has_receipt: bool
+    """Whether the run has left a receipt of its turn."""
     run_exists: bool
     has_aged: bool
     """Whether the age trim has anything to remove."""
     stored_items: int
-    sent: list[ItemSize]
-    """Newest first."""
+    sent_items: int
+    newest_first: Iterator[SentItem]
+    """The sent items of the other runs. They are read as they are asked for."""
     live_notes: list[NoteSize]
 
 
@@ -77,30 +91,27 @@ class Chat(ABC):
         """Of the turn that is under way."""
 
     @abstractmethod
-    def survey(self, run_id: str, item_id: str, cutoff: datetime, now: datetime) -> Survey:
-        """Also keeps the run from being deleted."""
+    def survey(self, run_id: str, aging: Aging, expected: int) -> Survey:
+        """Also keeps the run from being deleted. About `expected` items will be asked for."""
 
     @abstractmethod
     def texts(self, seqs: list[int], keys: list[str]) -> Texts: ...
 
     @abstractmethod
-    def counts(self, cutoff: datetime) -> dict[int, int]:
+    def counts(self, aging: Aging) -> dict[int, int]:
         """How many items of each generation would outlive the age trim."""
 
     @abstractmethod
-    def trim(
-        self,
-        cutoff: datetime,
-        now: datetime,
-        excess: dict[int, int],
-        spare: str | None,
-        dry_run: bool = False,
-    ) -> Trimmed:
-        """The age trim, then each generation's `excess` oldest items, passing over the run `spare`'s."""
+    def trim(self, aging: Aging, excess: dict[int, int], dry_run: bool = False) -> Trimmed:
+        """The age trim, then each generation's `excess` oldest items, passing over the spared run's."""
 
     @abstractmethod
-    def begin(self, item: ItemRow, turn: TurnRow) -> None:
-        """Adds the input item and gives the run the turn."""
+    def begin(self, turn: TurnRow, item: ItemRow | None) -> None:
+        """Gives the run the turn, and adds its input."""
+
+    @abstractmethod
+    def write_receipt(self, receipt: ReceiptRow) -> None:
+        """Adds the receipt, or replaces the one that has its id."""
 
     @abstractmethod
     def end(self, confirmed: list[str]) -> None:

@@ -1,8 +1,6 @@
 """The decisions that are made under a conversation's lock. Each decides before it writes."""
 
-from datetime import UTC, datetime
-from operator import attrgetter
-from typing import Any
+from datetime import UTC, datetime, timedelta
 
 from chamvi_store_db import limits, values
 from chamvi_store_db.errors import InvalidRunStateError, RunNotFoundError, invalid, quoted
@@ -17,19 +15,24 @@ from chamvi_store_db.records.conversations import (
     TurnReady,
 )
 from chamvi_store_db.repositories.conversations import recall
-from chamvi_store_db.repositories.conversations.locked_chat import Chat, Survey, Texts, Trimmed
+from chamvi_store_db.repositories.conversations.locked_chat import Aging, Chat, Survey, Texts, Trimmed
 from chamvi_store_db.rows import conversation_checks as checks
 from chamvi_store_db.rows import conversations as rows
 from chamvi_store_db.rows.conversations import ItemRow, TurnRow
 from chamvi_store_db.rows.times import utc
 
 
-def cutoff(now: datetime, bounds: ConversationLimits) -> datetime:
-    return now - min(bounds.retention, now - datetime.min.replace(tzinfo=UTC))
+def cutoff(now: datetime, retention: timedelta) -> datetime:
+    return now - min(retention, now - datetime.min.replace(tzinfo=UTC))
 
 
-def owned(chat: Chat | None, run_id: Any) -> Chat:
+def aging(now: datetime, bounds: ConversationLimits, spare: str | None) -> Aging:
+    return Aging(now, None if bounds.retention is None else cutoff(now, bounds.retention), spare)
+
+
+def owned(chat: Chat | None, run_id: object) -> Chat:
     """The chat, if the scope was current and `run_id` holds its turn."""
+    run_id = limits.spelled(run_id)
     if chat is None:
         problem = "the conversation scope is stale: the chat was reset or deleted, or never resolved"
     elif chat.owner is None or chat.owner != run_id:
@@ -54,29 +57,31 @@ def begin(
 ) -> TurnReady | TurnBusy:
     if chat.owner == run_id:
         return TurnReady(rows.to_snapshot(chat.row, chat.snapshot()))
-    checks.text(text, "text", bounds.max_item_bytes)
+    checks.input_text(text, bounds.max_item_bytes)
     if chat.owner is not None:
         return TurnBusy(chat.owner)
-    item, oldest = rows.input_row(run_id, text, now), cutoff(now, bounds)
-    survey = chat.survey(run_id, item["id"], oldest, now)
-    if survey.turn_is_over:
+    aged = aging(now, bounds, spare=run_id)
+    survey = chat.survey(run_id, aged, expected=bounds.max_items)
+    if survey.has_input or survey.has_receipt:
         raise InvalidRunStateError(f"run {quoted(run_id)} has already had its turn", run_id=run_id)
     if not survey.run_exists:
         raise RunNotFoundError(run_id)
 
     turn = _recall(chat, survey, bounds, run_id, now)
-    excess = max(survey.stored_items + 1 - bounds.max_stored_items, 0)
+    item = rows.input_row(run_id, text, now) if text else None
+    stored, most = survey.stored_items + bool(item), bounds.max_stored_items
+    excess = 0 if most is None else max(stored - most, 0)
     if excess or survey.has_aged:
-        chat.trim(oldest, now, {chat.generation: excess}, spare=run_id)
-    chat.begin(item, turn)
+        chat.trim(aged, {chat.generation: excess})
+    chat.begin(turn, item)
+    if item is None:
+        chat.write_receipt(rows.turn_receipt_row(run_id, chat.generation, now))
     return TurnReady(rows.to_snapshot(chat.row, turn))
 
 
 def _recall(chat: Chat, survey: Survey, bounds: ConversationLimits, run_id: str, now: datetime) -> TurnRow:
-    seqs = sorted(recall.choose(survey.sent, bounds.max_history_bytes, bounds.max_items))
-    newest_first = sorted(sorted(survey.live_notes), key=attrgetter("updated_at"), reverse=True)
-    sizes = ((note.key, note.size) for note in newest_first)
-    keys = sorted(recall.choose(sizes, bounds.max_notes_bytes, MAX_NOTES))
+    seqs = recall.choose_items(survey.newest_first, bounds.max_items, bounds.max_history_bytes)
+    keys = recall.choose_notes(survey.live_notes, bounds.max_notes_bytes)
     texts = chat.texts(seqs, keys) if seqs or keys else Texts({}, {})
     items = [texts.items[seq] for seq in seqs]
     messages = recall.messages({key: texts.notes[key] for key in keys}, items)
@@ -86,7 +91,7 @@ def _recall(chat: Chat, survey: Survey, bounds: ConversationLimits, run_id: str,
         "snapshot_item_ids": [item.id for item in items],
         "snapshot_note_keys": keys,
         "snapshot_created_at": now,
-        "snapshot_omitted": len(survey.sent) - len(seqs),
+        "snapshot_omitted": survey.sent_items - len(seqs),
     }
 
 
@@ -100,7 +105,8 @@ def prepare_emit(chat: Chat, reply: ItemRow) -> bool:
 def apply_note(chat: Chat, operation: SetNote | RemoveNote, now: datetime) -> NoteSet | NoteRemoved:
     given = rows.operation_row(operation)
     # A replay is answered whatever its key, so a bad key is not refused until after the look.
-    key = str.__str__(operation.key) if limits.storable(operation.key, checks.NOTE_KEY) else None
+    spelled = limits.spelled(operation.key)
+    key = str.__str__(spelled) if limits.storable(spelled, checks.NOTE_KEY) else None
     state = chat.note_state(given["id"], key, now)
     if first := state.receipt:
         if (first["run_id"], first["input_hash"]) != (given["run_id"], given["input_hash"]):
@@ -120,6 +126,8 @@ def apply_note(chat: Chat, operation: SetNote | RemoveNote, now: datetime) -> No
 
 
 def prune(chat: Chat, bounds: ConversationLimits, now: datetime, dry_run: bool) -> Trimmed:
-    oldest, most = cutoff(now, bounds), bounds.max_stored_items
-    excess = {generation: count - most for generation, count in chat.counts(oldest).items() if count > most}
-    return chat.trim(oldest, now, excess, chat.owner, dry_run)
+    aged, most = aging(now, bounds, spare=chat.owner), bounds.max_stored_items
+    if most is None:
+        return chat.trim(aged, {}, dry_run)
+    excess = {generation: count - most for generation, count in chat.counts(aged).items() if count > most}
+    return chat.trim(aged, excess, dry_run)

@@ -1,11 +1,13 @@
 """The cases about `conversations`."""
 
+from chamvi_store_db.testing.contract.conversations.ids import IdCases
 from chamvi_store_db.testing.contract.conversations.journal import JournalCases
 from chamvi_store_db.testing.contract.conversations.notes import NoteCases
 from chamvi_store_db.testing.contract.conversations.prune import PruneCases
+from chamvi_store_db.testing.contract.conversations.recall import RecallCases
 from chamvi_store_db.testing.contract.conversations.scopes import ScopeCases
 from chamvi_store_db.testing.contract.conversations.turns import TurnCases
 
 
-class ConversationCases(ScopeCases, TurnCases, JournalCases, NoteCases, PruneCases):
+class ConversationCases(ScopeCases, IdCases, TurnCases, RecallCases, JournalCases, NoteCases, PruneCases):
     pass

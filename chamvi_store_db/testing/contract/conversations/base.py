@@ -18,6 +18,10 @@ from chamvi_store_db.testing.contract.samples import make_identity, make_run, ma
 IDENTITY = make_identity()
 
 
+def contents(snapshot: ConversationSnapshot) -> list[str]:
+    return [message["content"] for message in snapshot.messages]
+
+
 class ChatCases(Cases):
     """Shorthands for the current generation of the chat `IDENTITY`."""
 
@@ -46,6 +50,13 @@ class ChatCases(Cases):
 
     def emit(self, item_id: str = "reply", text: str = "hi", run_id: str = "run", **options: Any) -> bool:
         return self.chats.prepare_emit(self.scope, item_id=item_id, run_id=run_id, text=text, **options)
+
+    def exchange(self, run_id: str, text: str, *replies: str) -> None:
+        """A whole turn whose replies are sent. Each reply's text is also its id."""
+        scope = self.begin(run_id, text).scope
+        for reply in replies:
+            self.chats.prepare_emit(scope, item_id=reply, run_id=run_id, text=reply)
+        self.end(run_id, *replies)
 
     def note(self, key: str = "name", text: str = "Ada", run_id: str = "run", **fields: Any) -> object:
         return self.chats.apply_note(self.scope, make_set_note(key, text, run_id, **fields))

@@ -10,7 +10,8 @@ from chamvi_store_db.testing.contract.limits import wide
 from chamvi_store_db.testing.contract.samples import START, TTL
 
 ADDRESSED: dict[str, Any] = {"effect_key": "effect", "target": EmitTarget("chat", "")}
-NOT_SHORT: list[Any] = ["", "a" * 1025, "🐈" * 512 + "a", "a\0", "a\ud83d", 1]
+BAD_IDS: list[Any] = ["", "a\0", "a\ud83d", 1.0, True, 10**5000]
+NOT_SHORT: list[Any] = [*BAD_IDS, "a" * 1025, "🐈" * 512 + "a"]
 
 
 class JournalCases(ChatCases):
@@ -49,7 +50,7 @@ class JournalCases(ChatCases):
         bad: list[dict[str, Any]] = [
             {"text": text} for text in ("", "a\0", "a\ud83d", "é" * 32_768 + "a", None)
         ]
-        bad += [{field: value} for field in ("item_id", "effect_key") for value in NOT_SHORT]
+        bad += [{"item_id": value} for value in NOT_SHORT] + [{"effect_key": value} for value in BAD_IDS]
         bad += [{"target": EmitTarget(channel, "room")} for channel in NOT_SHORT]
         bad += [{"target": target} for target in (EmitTarget("chat", "a\0"), "chat")]
         self.rejects(lambda emit: self.emit(**emit), bad)

@@ -12,7 +12,7 @@ from chamvi_store_db import (
 )
 from chamvi_store_db.testing.contract.base import BY_CODE_POINT, SHUFFLED
 from chamvi_store_db.testing.contract.conversations.base import ChatCases
-from chamvi_store_db.testing.contract.conversations.journal import NOT_SHORT
+from chamvi_store_db.testing.contract.conversations.journal import BAD_IDS
 from chamvi_store_db.testing.contract.conversations.scopes import BAD_LABELS
 from chamvi_store_db.testing.contract.limits import wide
 from chamvi_store_db.testing.contract.samples import (
@@ -107,8 +107,8 @@ class NoteCases(ChatCases):
     def test_the_shape_of_an_operation_is_validated_even_in_a_replay(self) -> None:
         self.begin()
         self.note()
-        bad: list[dict[str, Any]] = [{field: value} for field in ("id", "input_hash") for value in NOT_SHORT]
-        bad += [{"source": make_source(tool_call_id=value)} for value in NOT_SHORT]
+        bad: list[dict[str, Any]] = [{field: value} for field in ("id", "input_hash") for value in BAD_IDS]
+        bad += [{"source": make_source(tool_call_id=value)} for value in BAD_IDS]
         bad += [{"source": make_source(step_index=n)} for n in (-1, 2**31, True)]
         self.rejects(lambda fields: self.note(**fields), [*bad, {"kind": "other"}, {"source": None}])
         self.rejects(lambda operation: self.chats.apply_note(self.scope, operation), [None, "set"])

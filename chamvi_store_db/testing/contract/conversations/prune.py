@@ -55,15 +55,35 @@ class PruneCases(ChatCases):
         )
         assert self.begin() == snapshot
 
-    def test_prune_keeps_items_for_30_days_and_the_chat_for_ever(self) -> None:
-        scope = self.turn().scope
-        self._leave_receipts("elsewhere", chat="other")
-        self.time.advance(timedelta(days=30) - TICK)
+    def test_prune_removes_items_only_by_the_limits_that_it_is_given(self) -> None:
+        self.exchange("run", "question", "answer")
+        scope = self.scope
+        self.time.advance(timedelta(days=9999))
         assert self.chats.prune() == PruneResult(0, 0, 0)
-        self.time.advance(TICK)
-        assert self.item_ids() == ["user:run"]
-        assert self.chats.prune() == PruneResult(2, 0, 0)
+        harmless: list[dict[str, Any]] = [
+            {"max_items": 1},
+            {"max_stored_items": 2**40},
+            {"retention": timedelta(days=36_500)},
+        ]
+        for limits in harmless:
+            assert self.chats.prune(limits=ConversationLimits(**limits)) == PruneResult(0, 0, 0)
+        assert self.chats.prune(limits=ConversationLimits(max_stored_items=1)).items == 1
+        assert self.item_ids() == ["answer"]
+        assert self._prune().items == 1
         assert self.chats.find_one(IDENTITY) == scope
+
+    def test_with_no_retention_prune_removes_expired_notes_and_receipts_of_30_days(self) -> None:
+        self.begin()
+        self.note(expires_at=START + TTL)
+        self.end()
+        self.turn("with an empty input", "")
+        self.time.advance(timedelta(days=30) - TICK)
+        assert self.chats.prune(is_settled=bool) == PruneResult(items=0, notes=1, receipts=0)
+        self.time.advance(TICK)
+        a_year = ConversationLimits(retention=timedelta(days=365))
+        assert self.chats.prune(limits=a_year, is_settled=bool) == PruneResult(0, 0, 0)
+        assert self.chats.prune(is_settled=bool) == PruneResult(items=0, notes=0, receipts=2)
+        assert self.item_ids() == ["user:run"]
 
     def test_prune_caps_each_generation_and_passes_over_the_owners_items(self) -> None:
         for run_id in "abc":

@@ -41,7 +41,7 @@ SCOPE_IDS = {
     'café "🐈"/\\': "c7ab6cad58a09adf13a534820cdd634a1257466bcd234c3b8768ac03f2b043f0",
 }
 UNKNOWN = ConversationScope(id="0" * 64, generation=0, identity=IDENTITY)
-BAD_LABELS: list[Any] = ["", " \u3000\ufeff", "a\0", "a\n", "a\x7f", "a\x9f", "a\ud83d", None, 1]
+BAD_LABELS: list[Any] = ["", " \u3000\ufeff", "a\0", "a\n", "a\x7f", "a\x9f", "a\ud83d", None, 1.0, True]
 CLEARINGS: dict[str, Callable[[ChatCases], object]] = {
     "reset keeping notes": lambda c: c.chats.reset(IDENTITY, keep_notes=True),
     "reset": lambda c: c.chats.reset(IDENTITY, keep_notes=False),

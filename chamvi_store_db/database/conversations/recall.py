@@ -1,0 +1,142 @@
+"""What `begin_turn` reads under a conversation's lock. It costs what is recalled, however long the chat."""
+
+from datetime import datetime
+from typing import Any, TypedDict
+
+from sqlalchemy import Subquery, case, func, literal, null, select, true, tuple_, union_all
+
+from chamvi_store_db.database.conversations.statements import (
+    AGED_ITEM,
+    EXPIRED_NOTE,
+    LIVE_NOTE,
+    NOT_SPARED,
+    RECENT,
+    in_scope,
+)
+from chamvi_store_db.database.execution.statements import Statement, read, write
+from chamvi_store_db.database.sql import (
+    ITEMS,
+    LIMIT,
+    NOTES,
+    RECEIPTS,
+    among,
+    array_param,
+    count,
+    each,
+    matches,
+    param,
+    unindexed,
+)
+from chamvi_store_db.database.steps import locked_run
+from chamvi_store_db.rows.conversation_ids import INPUT_PREFIX
+
+
+class SentPage(TypedDict):
+    """The fields of some `SentItem`s. An array is `None` where it would be empty."""
+
+    seqs: list[int] | None
+    run_ids: list[str] | None
+    sizes: list[int] | None
+    input_seqs: list[int | None] | None
+
+
+class SurveyRow(SentPage):
+    has_input: bool
+    has_receipt: bool
+    run_exists: bool
+    has_aged: bool
+    stored_items: int
+    sent_items: int
+    keys: list[str] | None
+    note_sizes: list[int] | None
+    times: list[datetime] | None
+
+
+class TextRow(TypedDict):
+    """An item, or with no `seq`, a note whose key is `id`."""
+
+    seq: int | None
+    id: str
+    role: str
+    text: str
+
+
+def _sent_page() -> Any:
+    """The sent items before a `seq`. It reads no texts: `octet_length` does not fetch a long one."""
+    item, inputs = ITEMS.c, ITEMS.alias("inputs")
+    its_input = select(inputs.c.seq).where(
+        *in_scope(inputs), inputs.c.id == literal(INPUT_PREFIX) + item.run_id, inputs.c.role == "user"
+    )
+    input_seq = case((item.role == "user", item.seq), else_=its_input.scalar_subquery())
+    # With `generation` as a range it stays in the order, which then only the chat's own index can give.
+    # The primary key would walk the newer items of every other chat.
+    generation = param(item.generation)
+    before = (
+        item.generation >= generation,
+        tuple_(item.generation, item.seq) < tuple_(generation, param(item.seq, "before")),
+    )
+    page = (
+        select(
+            item.seq, item.run_id, func.octet_length(item.text).label("size"), input_seq.label("input_seq")
+        )
+        .where(*matches(ITEMS, "scope_id"), *before, unindexed(item.status == "sent"), RECENT, NOT_SPARED)
+        .order_by(item.generation.desc(), item.seq.desc())
+        .limit(LIMIT)
+        .subquery("page")
+    )
+    return select(*(func.array_agg(column).label(f"{column.name}s") for column in page.c))
+
+
+def _aged() -> Subquery:
+    current = ITEMS.c.generation == param(ITEMS.c.generation)
+    counts = select(
+        func.count().label("in_all"),
+        func.count().filter(current).label("stored"),
+        func.count().filter(current, ITEMS.c.status == "sent").label("sent"),
+    )
+    return counts.where(AGED_ITEM).subquery("aged")
+
+
+def _live_notes() -> Subquery:
+    note = NOTES.c
+    arrays = select(
+        func.array_agg(note.key).label("keys"),
+        func.array_agg(func.octet_length(note.key) + func.octet_length(note.text)).label("note_sizes"),
+        func.array_agg(func.timezone("UTC", note.updated_at)).label("times"),
+    )
+    return arrays.where(*in_scope(NOTES), LIVE_NOTE).subquery("notes")
+
+
+def _survey() -> Any:
+    page, aged, notes = _sent_page().subquery("sent"), _aged(), _live_notes()
+    its_input = select(ITEMS.c.seq).where(*in_scope(ITEMS), ITEMS.c.id == param(ITEMS.c.id, "input_id"))
+    receipt = select(RECEIPTS.c.id).where(
+        *in_scope(RECEIPTS), RECEIPTS.c.id == param(RECEIPTS.c.id, "receipt_id")
+    )
+    stored = count(ITEMS, *in_scope(ITEMS))
+    sent = count(ITEMS, *in_scope(ITEMS), ITEMS.c.status == "sent")
+    return select(
+        its_input.exists().label("has_input"),
+        receipt.exists().label("has_receipt"),
+        locked_run().exists().label("run_exists"),
+        ((aged.c.in_all > 0) | select(NOTES.c.key).where(EXPIRED_NOTE).exists()).label("has_aged"),
+        (stored - aged.c.stored).label("stored_items"),
+        (sent - aged.c.sent).label("sent_items"),
+        page,
+        notes,
+    ).select_from(page.join(aged, true()).join(notes, true()))
+
+
+def _texts() -> Any:
+    item, note = ITEMS.c, NOTES.c
+    items = select(item.seq, item.id, item.role, item.text)
+    notes = select(null(), note.key, null(), note.text).where(*in_scope(NOTES))
+    return union_all(
+        each(array_param(item.seq, "seqs"), lambda seq: items.where(item.seq == seq)),
+        notes.where(among(note.key, array_param(note.key, "keys"))),
+    )
+
+
+SURVEY: Statement[SurveyRow] = write(_survey)
+SENT_PAGE: Statement[SentPage] = read(_sent_page)
+TEXTS: Statement[TextRow] = read(_texts)
