@@ -1,4 +1,4 @@
-"""Where the store gets the time. No statement asks the database for it."""
+"""Where the store gets the time, which its statements take as a parameter."""
 
 from datetime import UTC, datetime
 from typing import Protocol

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, Generic, Self, TypeVar
 
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession, async_scoped_session
@@ -103,10 +103,18 @@ class AsyncDatabaseStore(AsyncStore[database.DatabaseStore]):
 
 
 def create_database_store(
-    engine: AsyncEngine, *, clock: Clock = system_clock, schema: str | None = None
+    engine: AsyncEngine,
+    *,
+    clock: Clock | None = None,
+    schema: str | None = None,
+    timeout: timedelta | None = database.DEFAULT_TIMEOUT,
 ) -> AsyncDatabaseStore:
-    """The store on a migrated database. Does no I/O, and never disposes or reconfigures the engine."""
-    return AsyncDatabaseStore(database.assemble(check_engine(engine, is_async=True), clock, schema))
+    """The store on a migrated database. Does no I/O, and never disposes or reconfigures the engine.
+
+    With no `clock`, the store keeps the database server's time. `timeout` is how long a call may go without
+    progress, and `None` waits for ever.
+    """
+    return AsyncDatabaseStore(database.assemble(check_engine(engine, is_async=True), clock, schema, timeout))
 
 
 def create_memory_store(*, clock: Clock = system_clock) -> AsyncMemoryStore:

@@ -3,19 +3,21 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Self
+from datetime import timedelta
+from typing import Any, Final, Self
 
 from sqlalchemy import Connection, Engine
 from sqlalchemy.orm import Session, scoped_session
 
 from chamvi_store_db import limits
-from chamvi_store_db.clock import Clock, check_clock, system_clock
+from chamvi_store_db.clock import Clock, check_clock
 from chamvi_store_db.database.agent_revisions import DatabaseAgentRevisionRepository
 from chamvi_store_db.database.artifacts import DatabaseArtifactRepository
 from chamvi_store_db.database.base import DatabaseRepository
 from chamvi_store_db.database.checkpoints import DatabaseCheckpointRepository
 from chamvi_store_db.database.conversations import DatabaseConversationRepository
 from chamvi_store_db.database.effects import DatabaseEffectRepository
+from chamvi_store_db.database.execution.connection import Terms
 from chamvi_store_db.database.execution.executor import Executor, PoolExecutor
 from chamvi_store_db.database.execution.joining import connection_source, session_source
 from chamvi_store_db.database.idempotency import DatabaseIdempotencyRepository
@@ -46,6 +48,8 @@ __all__ = [
     "create_database_store",
 ]
 
+DEFAULT_TIMEOUT: Final = timedelta(seconds=20)
+
 
 @dataclass(frozen=True, kw_only=True)
 class _DatabaseFields(StoreFields):
@@ -59,7 +63,7 @@ class DatabaseStore(BuiltInStore, _DatabaseFields):
         A `ChamviError` other than `SchemaError` leaves that transaction usable.
         """
         return self._on(
-            self._executor.joining(connection_source(connection_or_session, self._executor.engine))
+            self._executor.joining(connection_source(connection_or_session, self._executor.terms))
         )
 
     @contextmanager
@@ -70,22 +74,34 @@ class DatabaseStore(BuiltInStore, _DatabaseFields):
 
     def _following(self, current: Callable[[], Session]) -> Self:
         """`using` whichever session is the current one at each call."""
-        return self._on(self._executor.joining(session_source(current, self._executor.engine)))
+        return self._on(self._executor.joining(session_source(current, self._executor.terms)))
 
     def _on(self, executor: Executor) -> Self:
         return self._moved(DatabaseRepository, executor, _executor=executor)
 
 
 def create_database_store(
-    engine: Engine, *, clock: Clock = system_clock, schema: str | None = None
+    engine: Engine,
+    *,
+    clock: Clock | None = None,
+    schema: str | None = None,
+    timeout: timedelta | None = DEFAULT_TIMEOUT,
 ) -> DatabaseStore:
-    """The store on a migrated database. Does no I/O, and never disposes or reconfigures the engine."""
-    return assemble(check_engine(engine, is_async=False), clock, schema)
+    """The store on a migrated database. Does no I/O, and never disposes or reconfigures the engine.
+
+    With no `clock`, the store keeps the database server's time. `timeout` is how long a call may go without
+    progress, and `None` waits for ever.
+    """
+    return assemble(check_engine(engine, is_async=False), clock, schema, timeout)
 
 
-def assemble(engine: Engine, clock: Clock, schema: str | None) -> DatabaseStore:
+def assemble(
+    engine: Engine, clock: Clock | None, schema: str | None, timeout: timedelta | None
+) -> DatabaseStore:
     """`create_database_store` for an engine that is checked, and may be an async one's sync side."""
-    executor = PoolExecutor(engine, limits.schema_name(schema), check_clock(clock), Hints())
+    seconds = None if timeout is None else limits.duration(timeout, "timeout").total_seconds()
+    terms = Terms(engine, limits.schema_name(schema), seconds)
+    executor = PoolExecutor(terms, None if clock is None else check_clock(clock), Hints())
     idempotency, locks = DatabaseIdempotencyRepository(executor), DatabaseLockRepository(executor)
     return DatabaseStore(
         runs=DatabaseRunRepository(executor),

@@ -46,10 +46,10 @@ def test_each_method_takes_its_round_trips_on_a_warm_connection(proxied, proxy):
     assert proxy.connections == 1
 
 
-def test_preparing_a_statement_costs_one_round_trip_on_its_sixth_use(proxied, proxy):
+def test_preparing_a_statement_costs_no_round_trip(proxied, proxy):
     proxied.store.runs.find()
     trips = [cost(proxy, lambda: proxied.store.runs.find_one("run"))[1] for _ in range(8)]
-    assert trips == [1, 1, 1, 1, 1, 2, 1, 1]
+    assert trips == [1] * 8
 
 
 def test_a_failed_guard_takes_a_second_look_to_say_why(proxied, proxy):

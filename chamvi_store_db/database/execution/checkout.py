@@ -1,102 +1,211 @@
-"""Borrowing a connection from the application's pool."""
+"""Borrowing a connection from the application's pool, for one transaction of the store's."""
 
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, Final
+from enum import Enum, auto
+from typing import Any, Final, Self
 
 from psycopg import IsolationLevel
 from psycopg.pq import TransactionStatus
-from sqlalchemy import Engine, literal, select
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy import Connection
+from sqlalchemy.exc import DBAPIError, InvalidRequestError
 
-from chamvi_store_db.database.execution import driver_errors
-from chamvi_store_db.database.execution.connection import StoreConnection
-from chamvi_store_db.database.execution.statements import compiled, read
+from chamvi_store_db.database.execution import driver_errors, internals
+from chamvi_store_db.database.execution.commands import (
+    BEGIN,
+    BEGIN_READ_ONLY,
+    COMMIT,
+    ROLLBACK,
+    SHOW_ISOLATION,
+    Command,
+    Tuples,
+)
+from chamvi_store_db.database.execution.connection import StoreConnection, Terms
+from chamvi_store_db.database.execution.gate import Gate
+from chamvi_store_db.database.execution.patience import shielded
+from chamvi_store_db.database.execution.wire import IDLE, Wire
+from chamvi_store_db.errors import invalid
 
-_PING: Final = read(lambda: select(literal(1).label("one")))
-_SETTLED: Final = (TransactionStatus.IDLE, TransactionStatus.INTRANS, TransactionStatus.INERROR)
+_PING: Final = Command(b"SELECT")
 
 
-class Checkout:
-    """A live connection, in autocommit or in a READ COMMITTED transaction, that goes back as it came."""
+class Span(Enum):
+    """How much a transaction holds."""
 
-    __slots__ = ("_autocommit", "_before", "_connection", "_engine", "_observed")
+    STATEMENT = auto()
+    """One statement, which needs no BEGIN, and so runs at the server's default isolation level."""
+    FLIGHT = auto()
+    """Statements that go out together with their COMMIT."""
+    CALL = auto()
+    """Round trips with only the store's own code between them."""
+    BLOCK = auto()
+    """Whatever the caller does, for as long as that takes. It cannot be repeated."""
 
-    def __init__(self, engine: Engine, *, autocommit: bool, observed: bool) -> None:
-        self._engine = engine
-        self._autocommit = autocommit
-        self._observed = observed
 
-    def __enter__(self) -> StoreConnection:
+class Checkout(StoreConnection):
+    """A live connection that commits when the block ends, and goes back as it came."""
+
+    __slots__ = ("_before", "_commits", "_gate", "_is_set", "_lane", "_large", "_pool", "_pooled", "_span")
+
+    def __init__(self, terms: Terms, span: Span, *, large: bool = False) -> None:
+        self.terms = terms
+        self._span = span
+        self._large = large
+
+    def __enter__(self) -> Self:
+        engine, patience = self.terms.engine, self.terms.patience
+        self._pool, self._gate = engine.pool, Gate.before(engine)
+        self._lane = self._gate.enter(self._pool, patience.seconds, large=self._large)
         try:
-            return self._borrow()
-        except DBAPIError as error:
-            if not error.connection_invalidated:
-                raise
-        return self._borrow()  # the server had closed an idle connection, and the pool is now renewed
+            try:
+                patience.over(self._borrow)
+            except DBAPIError as error:
+                if not error.connection_invalidated or isinstance(error.orig, driver_errors.NoAnswer):
+                    raise
+                patience.over(self._borrow)  # the server had closed an idle connection; the pool is renewed
+        except BaseException:
+            self._gate.leave(self._lane, served=False)
+            raise
+        return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is None and (self._observed or not self._autocommit):
-            try:
-                self._connection.handle.commit()
-            except BaseException as failure:
-                failure = self._translated(failure)
-                self._give_back(failure)
-                raise failure from failure.__cause__
-        self._give_back(error)
-
-    def _borrow(self) -> StoreConnection:
         try:
-            handle = self._engine.connect() if self._observed else self._engine.raw_connection()
+            if error is None and (self.handle is not None or self.wire.pgconn.transaction_status != IDLE):
+                self._translating(self._commit)
+        except BaseException as failure:
+            error = failure
+            raise
+        finally:
+            try:
+                self.terms.patience.over(self._give_back, error)
+            finally:
+                self._gate.leave(self._lane, served=error is None)
+
+    def still_open(self) -> Self:
+        if self._pooled is None:
+            raise invalid("connection_or_session", "is closed, so its transaction is over")
+        return self
+
+    def _borrow(self) -> None:
+        engine = self.terms.engine
+        self._before: tuple[Any, ...] | None = None
+        self._is_set = False
+        self._commits = self._span in (Span.STATEMENT, Span.FLIGHT)
+        try:
+            self.handle = engine.connect() if internals.is_observed(engine) else None
+            self._pooled: Any = engine.raw_connection() if self.handle is None else self.handle.connection
         except driver_errors.DRIVER_ERRORS as error:
             raise driver_errors.translate(error, None) from getattr(error, "orig", error)
         try:
-            connection = self._connection = StoreConnection(handle)
+            self.wire = wire = Wire.of(self._pooled, self.terms.server)
         except BaseException:
-            handle.close()
+            (self.handle or self._pooled).close()
             raise
-        driver, settings = connection.driver, connection.pooled.dbapi_connection
-        self._before: tuple[bool, Any] = driver.autocommit, driver.isolation_level
         try:
-            if connection.state.has_unread_input():
-                settings.set_autocommit(True)
-                connection.fetch(compiled(_PING, None), {})
-            settings.set_autocommit(self._autocommit)
-            if not self._autocommit:
-                settings.set_isolation_level(IsolationLevel.READ_COMMITTED)
+            if self.handle is not None or wire.pgconn.transaction_status != IDLE or wire.has_unread_input():
+                self._translating(self._make_ready)
         except BaseException as error:
-            error = self._translated(error)
             self._give_back(error)
-            raise error from error.__cause__
-        return connection
+            raise
 
-    def _translated(self, error: BaseException) -> BaseException:
-        if isinstance(error, driver_errors.DRIVER_ERRORS):
-            return driver_errors.translate(error, None, lost=self._connection.driver.closed)
-        return error
+    def _make_ready(self) -> None:
+        wire, patience = self.wire, self.terms.patience
+        if wire.pgconn.transaction_status != IDLE:
+            # A listener of the pool has run SQL. What it has set may last only as long as its transaction.
+            if wire.rows(wire.control(patience, SHOW_ISOLATION)[0]) != [("read committed",)]:
+                wire.control(patience, COMMIT, *self._begin())
+                internals.repeat_checkout_event(self._pool, self._pooled)
+        elif wire.has_unread_input():
+            wire.control(patience, _PING)
+        if self.handle is not None:
+            self._tell_listeners(self.handle)
+
+    def _tell_listeners(self, handle: Connection) -> None:
+        """If one of them runs SQL, psycopg begins the transaction, which must be like one of the store's."""
+        driver = self.wire.driver
+        if handle.dispatch.commit:
+            self._commits = False
+        if handle.dispatch.begin and self.wire.pgconn.transaction_status == IDLE:
+            self._before = driver.autocommit, driver.isolation_level
+            self._configure(False, IsolationLevel.READ_COMMITTED)
+        if not handle.in_transaction():
+            threshold, driver.prepare_threshold = driver.prepare_threshold, None  # for a pooler's sake
+            try:
+                handle.begin()
+            finally:
+                driver.prepare_threshold = threshold
+
+    def _configure(self, autocommit: bool, isolation: IsolationLevel | None) -> None:
+        self._pooled.dbapi_connection.set_autocommit(autocommit)
+        self._pooled.dbapi_connection.set_isolation_level(isolation)
+
+    def _begin(self) -> Sequence[Command]:
+        return (BEGIN_READ_ONLY if self.wire.driver.read_only else BEGIN,)
+
+    def _send(self, statements: Sequence[Command]) -> list[Tuples]:
+        if self._span is Span.BLOCK:
+            return self._exclusively(self._frame, statements)
+        return self._frame(statements)
+
+    def _frame(self, statements: Sequence[Command]) -> list[Tuples]:
+        wire, terms, span = self.wire, self.terms, self._span
+        begin: Sequence[Command] = ()
+        explicit = wire.pgconn.transaction_status != IDLE
+        if not explicit and (span is not Span.STATEMENT or not self._commits or wire.driver.read_only):
+            begin, explicit = self._begin(), True
+        commands = list(statements)
+        if not self._is_set:
+            is_quick = self._commits or span is Span.BLOCK
+            commands.insert(0, terms.settings.plain if is_quick else terms.settings.impatient)
+            self._is_set = True
+        first, end = len(commands) - len(statements), len(commands)
+        if explicit and self._commits:
+            commands.append(COMMIT)
+        results = wire.send(begin, commands, terms.patience, can_repeat=span is not Span.BLOCK)
+        return [wire.rows(result) for result in results[first:end]]
+
+    def _control(self, commands: Sequence[Command]) -> None:
+        if not self._is_set:  # before any savepoint, which could undo the settings
+            self._frame(())
+        if commands:
+            self.wire.control(self.terms.patience, *commands)
+
+    def _commit(self) -> None:
+        status = self.wire.pgconn.transaction_status
+        if status not in (IDLE, TransactionStatus.INTRANS):
+            # The server would answer COMMIT by rolling back, with no error.
+            raise InvalidRequestError("a statement in this transaction failed, so nothing was committed")
+        if status != IDLE and not (self.handle is not None and self.handle.dispatch.commit):
+            self.wire.control(self.terms.patience, COMMIT)
+        if self.handle is not None:
+            self.handle.commit()
 
     def _give_back(self, error: BaseException | None) -> None:
-        connection, reusable = self._connection, False
+        pooled, reusable = self._pooled, False
         try:
-            if error is not None:
-                if connection.driver.closed or driver_errors.is_outdated(error):
-                    # The pool's other connections most likely share this one's fate.
-                    if connection.pooled.is_valid:
-                        self._engine.pool._invalidate(connection.pooled, _checkin=False)
-                    return
-                if (
-                    connection.driver.pgconn.transaction_status not in _SETTLED
-                ):  # interrupted in mid-statement
-                    return
-                with suppress(*driver_errors.DRIVER_ERRORS):  # the first error is the one to report
-                    connection.handle.rollback()
-                if connection.driver.closed:
-                    return
-            settings = connection.pooled.dbapi_connection
-            settings.set_autocommit(self._before[0])
-            if not self._autocommit:
-                settings.set_isolation_level(self._before[1])
-            reusable = True
+            if error is None or self._recover(error):
+                if self._before is not None:
+                    self._configure(*self._before)
+                reusable = True
         finally:
-            if not reusable and connection.pooled.is_valid:
-                connection.handle.invalidate()
-            connection.handle.close()
+            self._pooled = None
+            if not reusable and pooled.is_valid:
+                (self.handle or pooled).invalidate()
+            (self.handle or pooled).close()
+
+    def _recover(self, error: BaseException) -> bool:
+        """Rolls back. False if the connection is of no more use."""
+        wire = self.wire
+        if isinstance(error, DBAPIError) and (
+            wire.driver.closed or (driver_errors.is_outdated(error) and not wire.driver.read_only)
+        ):
+            if self._pooled.is_valid:  # the pool's other connections most likely share this one's fate
+                internals.renew(self._pool, self._pooled)
+            return False
+        if not wire.driver.closed and wire.pgconn.transaction_status != IDLE:
+            with suppress(*driver_errors.DRIVER_ERRORS):  # the first error is the one to report
+                if isinstance(error, Exception):
+                    wire.control(self.terms.patience, ROLLBACK)
+                else:
+                    shielded(lambda: wire.control(self.terms.patience, ROLLBACK), is_async=wire.is_async)
+        return not wire.driver.closed and wire.pgconn.transaction_status == IDLE

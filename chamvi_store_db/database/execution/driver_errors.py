@@ -7,15 +7,11 @@ from psycopg import errors
 from psycopg.pq import DiagnosticField
 from sqlalchemy.exc import DBAPIError
 
+from chamvi_store_db.database.execution import internals
 from chamvi_store_db.errors import SchemaError, quoted
 
 DRIVER_ERRORS: Final = (psycopg.Error, DBAPIError)
 _UNMIGRATED: Final = (errors.UndefinedTable, errors.UndefinedColumn, errors.InvalidSchemaName)
-_POOLER: Final = (errors.InvalidSqlStatementName, errors.DuplicatePreparedStatement)
-_POOLER_ADVICE: Final = (
-    ". If a pooler without prepared statements is in between, create the engine with"
-    ' connect_args={"prepare_threshold": None}'
-)
 # The classes of SQLSTATE whose first line can quote a value: bad data, and errors raised by a trigger.
 _QUOTING: Final = ("22", "P0")
 _HARMLESS: Final = {
@@ -24,20 +20,33 @@ _HARMLESS: Final = {
 }
 
 
+class NoAnswer(psycopg.OperationalError):
+    """The server has been silent for too long."""
+
+    @classmethod
+    def within(cls, seconds: float | None) -> "NoAnswer":
+        return cls(f"the server did not answer within the store's timeout of {seconds:g} seconds")
+
+
+def blank(error: psycopg.Error) -> psycopg.Error:
+    """Removes what can quote a row, such as the DETAIL and CONTEXT lines."""
+    if error.sqlstate:
+        message = error.diag.message_primary
+        if not message or error.sqlstate.startswith(_QUOTING):
+            message = f"the server refused a value (SQLSTATE {error.sqlstate})"
+        error.args = (message,)
+        kept = {field: getattr(error.diag, name) for field, name in _HARMLESS.items()}
+        kept[DiagnosticField.MESSAGE_PRIMARY] = message
+        internals.replace_diagnostics(error, {field: text.encode() for field, text in kept.items() if text})
+    return error
+
+
 def translate(error: Exception, schema: str | None, *, lost: bool = False) -> Exception:
     """Also blanks `error`, which can stay chained to the result."""
     cause = error.orig if isinstance(error, DBAPIError) else error
     if not isinstance(cause, psycopg.Error):
         return error
-    if cause.sqlstate:  # the DETAIL and CONTEXT lines quote rows
-        message = cause.diag.message_primary
-        if not message or cause.sqlstate.startswith(_QUOTING):
-            message = f"the server refused a value (SQLSTATE {cause.sqlstate})"
-        cause.args = (message + (_POOLER_ADVICE if isinstance(cause, _POOLER) else ""),)
-        # What `diag` reads, and what a pickle of the error would carry.
-        kept = {field: getattr(cause.diag, name) for field, name in _HARMLESS.items()}
-        kept[DiagnosticField.MESSAGE_PRIMARY] = message
-        cause._info = {field: text.encode() for field, text in kept.items() if text}
+    blank(cause)
     if isinstance(error, DBAPIError):
         error.args, error.params = cause.args, None
     result: Exception
@@ -68,5 +77,15 @@ def is_conflict(error: DBAPIError) -> bool:
     return isinstance(error.orig, errors.SerializationFailure | errors.DeadlockDetected)
 
 
-def violates(error: DBAPIError, constraint: str) -> bool:
-    return isinstance(error.orig, errors.UniqueViolation) and error.orig.diag.constraint_name == constraint
+def is_duplicate(error: DBAPIError) -> bool:
+    return isinstance(error.orig, errors.UniqueViolation)
+
+
+def is_forgotten(cause: BaseException | None) -> bool:
+    """Whether the session has other prepared statements than were thought. The statement did not run."""
+    return isinstance(cause, errors.InvalidSqlStatementName | errors.DuplicatePreparedStatement)
+
+
+def is_stale_statement(cause: psycopg.Error) -> bool:
+    """Whether statements must be prepared anew, as also after a column has changed its type."""
+    return is_forgotten(cause) or isinstance(cause, errors.FeatureNotSupported)

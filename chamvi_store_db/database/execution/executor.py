@@ -1,20 +1,22 @@
 """Runs statements. Repositories only say what to run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Final, TypeVar, cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any, Final, TypeVar, cast, overload
 
-from psycopg.pq import TransactionStatus
-from sqlalchemy import Connection, Engine
-from sqlalchemy.exc import DBAPIError, InvalidRequestError
+from sqlalchemy import literal, select
+from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
 from chamvi_store_db.clock import Clock
 from chamvi_store_db.database.execution import driver_errors
-from chamvi_store_db.database.execution.checkout import Checkout
-from chamvi_store_db.database.execution.connection import StoreConnection, Tuples, is_observed
-from chamvi_store_db.database.execution.joining import connection_source
-from chamvi_store_db.database.execution.statements import Statement, compiled
+from chamvi_store_db.database.execution.checkout import Checkout, Span
+from chamvi_store_db.database.execution.commands import RELEASE, SAVEPOINT, UNDO, Command, Tuples, bind
+from chamvi_store_db.database.execution.connection import StoreConnection, Terms
+from chamvi_store_db.database.execution.gate import LARGE
+from chamvi_store_db.database.execution.patience import shielded
+from chamvi_store_db.database.execution.server_clock import ServerClock
+from chamvi_store_db.database.execution.statements import Statement, compiled, read
 from chamvi_store_db.transcripts.hints import Hints
 
 T = TypeVar("T")
@@ -22,22 +24,27 @@ R = TypeVar("R")
 Params = Mapping[str, object]
 
 _TRIES: Final = 5
+# A socket takes this many bytes at once. With more, a process that froze half-way through a flight
+# would hold the locks of its first statements, at a point where no timeout of the server's runs.
+_ONE_WRITE: Final = 64_000
+_NOTHING: Final = read(lambda: select(literal(1).label("one")))
 
 
 class Executor(ABC):
     """Where statements go: to the engine's pool, or into a transaction that is under way."""
 
-    def __init__(self, engine: Engine, schema: str | None, clock: Clock, hints: Hints) -> None:
-        self.engine = engine
-        self.schema = schema
-        self.clock = clock
+    def __init__(self, terms: Terms, clock: Clock | None, hints: Hints) -> None:
+        self.terms = terms
+        self.engine = terms.engine
+        self.schema = terms.schema
+        self._given_clock = clock
+        self.clock: Clock = clock if clock is not None else self._server_clock()
         self.hints = hints
         self.root = self
         self._kept: dict[object, Any] = {}
 
     @abstractmethod
-    def run(self, statement: Statement[Any], params: Params) -> Tuples:
-        """Runs one statement atomically."""
+    def _run(self, commands: Sequence[Command], reads: bool) -> list[Tuples]: ...
 
     @abstractmethod
     def transact(self, work: "Callable[[Executor], T]") -> T:
@@ -47,9 +54,30 @@ class Executor(ABC):
     def transaction(self) -> "AbstractContextManager[Executor]":
         """A transaction for the caller to fill, or a savepoint inside one."""
 
-    def run_together(self, *calls: tuple[Statement[Any], Params]) -> list[Tuples]:
-        """Runs statements in order, atomically. Each sees what committed while those before it waited."""
-        return self.transact(lambda executor: [executor.run(*call) for call in calls])
+    def run(self, statement: Statement[Any], params: Params) -> Tuples:
+        """Runs one statement atomically."""
+        return self._run([bind(compiled(statement, self.schema), params)], statement.reads)[0]
+
+    @overload
+    def run_together(self, *calls: tuple[Statement[Any], Params]) -> list[Tuples]: ...
+
+    @overload
+    def run_together(
+        self, *calls: tuple[Statement[Any], Params], unless_duplicate: bool
+    ) -> list[Tuples] | None: ...
+
+    def run_together(
+        self, *calls: tuple[Statement[Any], Params], unless_duplicate: bool = False
+    ) -> list[Tuples] | None:
+        """Runs statements in order, atomically. Each sees what committed while those before it waited.
+
+        With `unless_duplicate`, losing a race for a unique key gives `None`, with nothing written.
+        """
+        commands = [bind(compiled(statement, self.schema), params) for statement, params in calls]
+        reads = all(statement.reads for statement, _ in calls)
+        if unless_duplicate:
+            return self._unless_duplicate(lambda: self._run(commands, reads))
+        return self._run(commands, reads)
 
     def kept(self, kind: "Callable[[Executor], T]") -> T:
         """The one `kind(root)` that a store and its views share, where `root` is the store's own executor."""
@@ -68,42 +96,62 @@ class Executor(ABC):
         return rows[0][0] if rows else None
 
     def rows_unless(self, constraint: str, statement: Statement[R], params: Params) -> list[R] | None:
-        """`None`, with nothing written, if the statement loses a race for that unique constraint."""
-        try:
-            with self._recoverable():
-                return self.rows(statement, params)
-        except DBAPIError as error:
-            if not driver_errors.violates(error, constraint):
-                raise
-        return None
+        """`None`, with nothing written, if the statement loses a race for that unique constraint.
+
+        It must be the only one that can fail, since Citus does not say which did.
+        """
+        return self._unless_duplicate(lambda: self.rows(statement, params))
 
     def joining(self, connection: Callable[[], StoreConnection]) -> "TransactionExecutor":
         return TransactionExecutor(self, connection)
 
+    def _unless_duplicate(self, work: Callable[[], T]) -> T | None:
+        try:
+            with self._recoverable():
+                return work()
+        except DBAPIError as error:
+            if not driver_errors.is_duplicate(error):
+                raise
+        return None
+
     def _recoverable(self) -> AbstractContextManager[object]:
         return nullcontext()
+
+    def _server_clock(self) -> Clock:
+        """It asks through this executor, so that a view needs no second connection."""
+        return ServerClock(
+            self.terms.server.offset, lambda: self.run(_NOTHING, {}), is_async=self.engine.dialect.is_async
+        )
 
 
 class TransactionExecutor(Executor):
     """Inside a transaction that someone else commits."""
 
     def __init__(self, parent: Executor, connection: Callable[[], StoreConnection]) -> None:
-        super().__init__(parent.engine, parent.schema, parent.clock, parent.hints)
+        super().__init__(parent.terms, parent._given_clock, parent.hints)
         self.root, self._kept = parent.root, parent._kept
         self._connection = connection
 
-    def run(self, statement: Statement[Any], params: Params) -> Tuples:
-        return self._connection().fetch(compiled(statement, self.schema), params)
+    def _run(self, commands: Sequence[Command], reads: bool) -> list[Tuples]:
+        return self._connection().run(commands)
 
     def transact(self, work: Callable[[Executor], T]) -> T:
         return work(self)
 
     @contextmanager
     def transaction(self) -> Iterator[Executor]:
-        handle = self._connection().handle
-        assert isinstance(handle, Connection)  # as it is in every view that a caller holds
-        with handle.begin_nested():
+        connection = self._connection()
+        connection.control(SAVEPOINT)
+        try:
             yield self
+            self._connection().control(RELEASE)
+        except BaseException as error:
+            with suppress(SQLAlchemyError):  # the first error is the one to report
+                if isinstance(error, Exception):
+                    connection.control(*UNDO)
+                else:
+                    shielded(lambda: connection.control(*UNDO), is_async=connection.wire.is_async)
+            raise
 
     def _recoverable(self) -> AbstractContextManager[object]:
         return self.transaction()
@@ -112,40 +160,48 @@ class TransactionExecutor(Executor):
 class PoolExecutor(Executor):
     """Borrows a connection for each call, and hands it back as it was."""
 
-    def run(self, statement: Statement[Any], params: Params) -> Tuples:
-        """One round trip: autocommit, with no BEGIN and no ping."""
-        sql = compiled(statement, self.schema)
-        return self._retrying(
-            lambda connection: connection.fetch(sql, params), autocommit=True, reads=statement.reads
-        )
+    def _run(self, commands: Sequence[Command], reads: bool) -> list[Tuples]:
+        if len(commands) == 1:
+            span, size = Span.STATEMENT, commands[0].size
+        else:
+            span, size = Span.FLIGHT, sum(command.size for command in commands)
+            if size > _ONE_WRITE:
+                return self._retrying(
+                    lambda connection: [connection.run([each])[0] for each in commands],
+                    Span.CALL,
+                    reads,
+                    size,
+                )
+        return self._retrying(lambda connection: connection.run(commands), span, reads, size)
 
     def transact(self, work: Callable[[Executor], T]) -> T:
-        return self._retrying(
-            lambda connection: work(self.joining(lambda: connection)), autocommit=False, reads=False
-        )
+        def begin_and_work(connection: Checkout) -> T:
+            connection.control()
+            return work(self.joining(connection.still_open))
+
+        return self._retrying(begin_and_work, Span.CALL)
 
     @contextmanager
     def transaction(self) -> Iterator[Executor]:
-        with Checkout(self.engine, autocommit=False, observed=True) as connection:
-            yield self.joining(connection_source(connection.handle, self.engine))
-            if connection.driver.pgconn.transaction_status == TransactionStatus.INERROR:
-                # The server would answer COMMIT by rolling back, with no error.
-                raise InvalidRequestError("a statement in this transaction failed, so nothing was committed")
+        with Checkout(self.terms, Span.BLOCK) as connection:
+            yield self.joining(connection.still_open)
 
-    def _retrying(self, work: Callable[[StoreConnection], T], *, autocommit: bool, reads: bool) -> T:
+    def _retrying(self, work: Callable[[Checkout], T], span: Span, reads: bool = False, size: int = 0) -> T:
         """Repeats only what is known to have had no effect. A write that got no answer may have committed."""
-        tries = 0
+        tries, renewed = 0, False
         while True:
             tries += 1
             try:
-                with Checkout(
-                    self.engine, autocommit=autocommit, observed=is_observed(self.engine)
-                ) as connection:
+                with Checkout(self.terms, span, large=size > LARGE) as connection:
                     return work(connection)
             except DBAPIError as error:
-                if driver_errors.is_conflict(error) and tries < _TRIES:
-                    autocommit = False  # which inherits the server's isolation level, as our BEGIN does not
-                elif tries > 1 or not (
-                    driver_errors.is_outdated(error) or (reads and error.connection_invalidated)
-                ):
+                if tries == _TRIES or isinstance(error.orig, driver_errors.NoAnswer):
                     raise
+                if driver_errors.is_conflict(error):
+                    span = Span.FLIGHT if span is Span.STATEMENT else span
+                elif not driver_errors.is_forgotten(error.orig):
+                    if renewed or not (
+                        driver_errors.is_outdated(error) or (reads and error.connection_invalidated)
+                    ):
+                        raise
+                    renewed = True

@@ -5,15 +5,17 @@ import re
 from collections.abc import Callable
 from typing import Any, Final, Generic, NamedTuple, TypeVar
 
-from sqlalchemy import (
-    BindParameter,
-)
+from psycopg.adapt import PyFormat
+from sqlalchemy import BindParameter
 from sqlalchemy.dialects.postgresql.psycopg import PGCompiler_psycopg, PGDialect_psycopg
 
 R = TypeVar("R")
 
 _SCHEMA: Final = "chamvi_schema_placeholder"
 _PLACEHOLDER: Final = re.compile(rf"%\((\w+)\)s|{_SCHEMA}\.")
+_CAST: Final = re.compile(r"%\((\w+)\)s(?:::(\w+(?: WITH TIME ZONE)?(?:\[\])?))?")
+# For the other types, the binary form depends on more than the Python value, or saves nothing.
+_SENT_IN_BINARY: Final = ("BYTEA", "BYTEA[]", "JSON", "INTERVAL", "TIMESTAMP WITH TIME ZONE")
 
 
 class _Compiler(PGCompiler_psycopg):
@@ -33,13 +35,13 @@ _DIALECT: Final = _Dialect(paramstyle="pyformat")  # type: ignore[no-untyped-cal
 
 
 class Compiled(NamedTuple):
-    named: str
-    """With `%(name)s` parameters, for SQLAlchemy."""
-    numbered: bytes
-    """With `$1` parameters, for the driver."""
+    text: bytes
+    """With `$1` parameters."""
     parameters: tuple[str, ...]
-    columns: tuple[str, ...]
-    schema: str | None
+    formats: tuple[int, ...]
+    dump_formats: tuple[PyFormat, ...]
+    byte_lists: tuple[int, ...]
+    """The positions of the parameters that are arrays of bytes."""
 
 
 class Statement(Generic[R]):
@@ -80,11 +82,20 @@ def variants(*, reads: bool = False) -> Callable[[Callable[..., Any]], Callable[
 
 @functools.lru_cache(8192)
 def compiled(statement: Statement[Any], schema: str | None) -> Compiled:
-    text, columns = statement.template
+    text = statement.template[0]
     prefix = "" if schema is None else '"' + schema.replace('"', '""') + '".'
     numbers: dict[str, int] = {}
     numbered = _PLACEHOLDER.sub(
         lambda match: f"${numbers.setdefault(match[1], len(numbers) + 1)}" if match[1] else prefix, text
     )
-    named = text.replace(f"{_SCHEMA}.", prefix.replace("%", "%%"))
-    return Compiled(named, numbered.encode(), tuple(numbers), columns, schema)
+    casts: dict[str, str] = {}
+    for name, cast in _CAST.findall(text):
+        casts[name] = cast if casts.get(name, cast) == cast else ""
+    binary = [casts[name] in _SENT_IN_BINARY for name in numbers]
+    return Compiled(
+        numbered.encode(),
+        tuple(numbers),
+        tuple(map(int, binary)),
+        tuple(PyFormat.BINARY if each else PyFormat.TEXT for each in binary),
+        tuple(index for index, name in enumerate(numbers) if casts[name] == "BYTEA[]"),
+    )

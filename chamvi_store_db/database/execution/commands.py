@@ -1,0 +1,118 @@
+"""What goes on the wire: the store's statements with their values, and the SQL that frames them."""
+
+import functools
+import math
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any, Final, NamedTuple
+
+from psycopg import postgres
+from psycopg.adapt import AdaptersMap, Transformer
+from psycopg.types.array import register_all_arrays
+
+from chamvi_store_db.database.execution.patience import Patience
+from chamvi_store_db.database.execution.statements import Compiled
+from chamvi_store_db.database.planner import PLANNER_SETTINGS
+
+Tuples = list[tuple[Any, ...]]
+
+
+class Command(NamedTuple):
+    sql: bytes
+    repeats: bool = False
+    """Whether it is worth preparing."""
+    values: Sequence[Any] | None = None
+    formats: Sequence[int] | None = None
+    size: int = 0
+
+
+def _default_adapters() -> AdaptersMap:
+    """psycopg's own dumpers and loaders, without any that the application has registered."""
+    adapters = AdaptersMap()
+    postgres.register_default_types(adapters.types)
+    postgres.register_default_adapters(adapters)
+    register_all_arrays(adapters)
+    return adapters
+
+
+ADAPTERS: Final = _default_adapters()
+_dump: Final = Transformer(ADAPTERS).dump_sequence
+# psycopg would send an empty list as an array of text.
+_NO_BYTES: Final = struct.pack("!iii", 0, 0, postgres.types["bytea"].oid)
+
+BEGIN: Final = Command(b"BEGIN ISOLATION LEVEL READ COMMITTED")
+BEGIN_READ_ONLY: Final = Command(BEGIN.sql + b" READ ONLY")
+COMMIT: Final = Command(b"COMMIT")
+ROLLBACK: Final = Command(b"ROLLBACK")
+SAVEPOINT: Final = Command(b"SAVEPOINT chamvi")
+RELEASE: Final = Command(b"RELEASE chamvi")
+UNDO: Final = (Command(b"ROLLBACK TO chamvi"), RELEASE)
+SHOW_ISOLATION: Final = Command(b"SHOW transaction_isolation")
+
+
+def bind(sql: Compiled, params: Mapping[str, object]) -> Command:
+    """The values go without types, which the statement's casts give, so it is prepared only once."""
+    given = [params[name] for name in sql.parameters]
+    for index in sql.byte_lists:
+        if given[index] == []:
+            given[index] = _NO_BYTES
+    values = _dump(given, sql.dump_formats)
+    return Command(sql.text, True, values, sql.formats, sum(map(len, filter(None, values))))
+
+
+def begin_like(driver: Any) -> Command:
+    """The BEGIN that psycopg would send on the caller's connection."""
+    words = ["BEGIN"]
+    if driver.isolation_level is not None:
+        words += "ISOLATION LEVEL", driver.isolation_level.name.replace("_", " ")
+    if driver.read_only is not None:
+        words.append("READ ONLY" if driver.read_only else "READ WRITE")
+    if driver.deferrable is not None:
+        words.append("DEFERRABLE" if driver.deferrable else "NOT DEFERRABLE")
+    return Command(" ".join(words).encode())
+
+
+class Settings(NamedTuple):
+    """Statements that set the planner and the server's timeouts, until the transaction ends."""
+
+    plain: Command
+    impatient: Command
+    """Also has the server end the transaction if this process stops in the middle of it."""
+    borrow: Command
+    """For a caller's transaction: notes its own settings first, for `restore`."""
+    restore: Command
+
+
+@functools.lru_cache(64)
+def _settings(for_lock: float, for_answer: float) -> Settings:
+    names = [*PLANNER_SETTINGS, "lock_timeout"]
+    ours = [_set(name, f"'{value}'") for name, value in PLANNER_SETTINGS.items()]
+    ours += _at_most("lock_timeout", for_lock)
+    return Settings(
+        _select(ours),
+        _select(ours + _at_most("idle_in_transaction_session_timeout", for_answer)),
+        _select([_set(f"chamvi.{name}", f"current_setting('{name}')") for name in names] + ours),
+        _select([_set(name, f"current_setting('chamvi.{name}')") for name in names]),
+    )
+
+
+def settings(patience: Patience) -> Settings:
+    return _settings(patience.for_lock, patience.for_answer)
+
+
+def _set(name: str, value: str) -> str:
+    return f"set_config('{name}', {value}, true)"
+
+
+def _at_most(name: str, seconds: float) -> list[str]:
+    """Sets a timeout, unless the application has set a shorter one."""
+    if seconds == math.inf:
+        return []
+    limit = f"'{min(math.ceil(seconds * 1000), 2**31 - 1)}ms'"
+    theirs = f"nullif(current_setting('{name}')::interval, '0')"
+    return [f"CASE WHEN {theirs} < {limit} THEN '' ELSE {_set(name, limit)} END"]
+
+
+def _select(expressions: list[str]) -> Command:
+    """Evaluates them in order, and returns no row."""
+    return Command(f"SELECT WHERE ARRAY[{', '.join(expressions)}] IS NULL".encode(), True)

@@ -1,0 +1,196 @@
+"""A psycopg connection as the store drives it, with the statements that it has prepared there."""
+
+import hashlib
+import secrets
+import select
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from typing import Any, Final
+from weakref import WeakKeyDictionary
+
+import psycopg
+from psycopg import errors
+from psycopg.adapt import Transformer
+from psycopg.pq import TransactionStatus
+from psycopg.pq.abc import PGconn, PGresult
+from sqlalchemy import Dialect, Engine
+
+from chamvi_store_db.database.execution import driver_errors, internals
+from chamvi_store_db.database.execution.commands import ADAPTERS, RELEASE, SAVEPOINT, UNDO, Command, Tuples
+from chamvi_store_db.database.execution.flight import Flight
+from chamvi_store_db.database.execution.patience import Patience, watch
+from chamvi_store_db.database.execution.server_clock import Offset
+from chamvi_store_db.errors import invalid
+
+MOST_PREPARED: Final = 1000
+IDLE: Final = int(TransactionStatus.IDLE)
+_PROBE: Final = Command(b"SELECT pg_backend_pid(), clock_timestamp()")
+# Prepared before any other statement, and never dropped: while the session knows it, it knows them all.
+_WITNESS: Final = Command(b"SELECT", True)
+
+
+class _WitnessGone(Exception):
+    """The application has dropped the session's prepared statements, as `DISCARD ALL` does."""
+
+
+class Server:
+    """What the stores on one engine have learnt about the other end."""
+
+    def __init__(self) -> None:
+        self.offset = Offset()
+        self.loses_statements = False
+        """True once a pooler has handed a client a session without the statements that it prepared."""
+
+    @staticmethod
+    def behind(engine: Engine) -> "Server":
+        return _servers.get(engine.dialect) or _servers.setdefault(engine.dialect, Server())
+
+
+_servers: Final[WeakKeyDictionary[Dialect, Server]] = WeakKeyDictionary()
+
+
+class Wire:
+    def __init__(self, driver: Any, server: Server) -> None:
+        if driver.info.encoding != "utf-8":
+            raise invalid("engine", 'must talk UTF8: add connect_args={"client_encoding": "utf8"}')
+        self.driver = driver
+        self.pgconn: PGconn = driver.pgconn
+        self.is_async = isinstance(driver, psycopg.AsyncConnection)
+        self.has_unread_input = _poller(self.pgconn.socket)
+        """True of an idle connection that the server has closed. It costs no round trip."""
+        self._server = server
+        self._loader = Transformer(ADAPTERS)
+        self._names: OrderedDict[bytes, bytes] = OrderedDict()
+        self._salt = b""
+        self._is_direct: bool | None = None
+        """Whether no pooler is in between, once that is known."""
+        watch(driver)
+
+    @staticmethod
+    def of(pooled: Any, server: Server) -> "Wire":
+        info = pooled.info  # which the pool clears when it reconnects
+        wire: Wire = info.get(Wire) or info.setdefault(Wire, Wire(pooled.driver_connection, server))
+        return wire
+
+    def control(self, patience: Patience, *commands: Command) -> list[PGresult]:
+        """Sends commands that are never prepared."""
+        return self._fly(commands, patience, False)
+
+    def send(
+        self, begin: Sequence[Command], commands: Sequence[Command], patience: Patience, *, can_repeat: bool
+    ) -> list[PGresult]:
+        """The results of `commands`, in one round trip.
+
+        If the session has lost a prepared statement, the transaction fails. Unless the sender
+        `can_repeat` it, that is first ruled out behind a savepoint.
+        """
+        if len(self._names) >= MOST_PREPARED and self.pgconn.transaction_status == IDLE:
+            self._evict(patience)
+        prepares = self.driver.prepare_threshold is not None and (
+            self._is_direct or (self._is_direct is False and can_repeat and not self._server.loses_statements)
+        )
+        if can_repeat or not (prepares and self._names):
+            return self._probing(begin, commands, patience, prepares)
+        try:
+            return self._probing([*begin, SAVEPOINT, _WITNESS, RELEASE], commands, patience, True)
+        except _WitnessGone:
+            return self._probing(UNDO, commands, patience, True)
+
+    def rows(self, result: PGresult) -> Tuples:
+        if not (count := result.ntuples):
+            return []
+        self._loader.set_pgresult(result)
+        try:
+            return self._loader.load_rows(0, count, tuple)
+        finally:  # an idle connection must not hold on to values, which can be large
+            self._loader.set_pgresult(None)
+
+    def _probing(
+        self, first: Sequence[Command], commands: Sequence[Command], patience: Patience, prepares: bool
+    ) -> list[PGresult]:
+        """Now and then, also asks the server which session this is, and for the time."""
+        offset = self._server.offset
+        if self._is_direct is not None and not offset.is_due():
+            return self._fly([*first, *commands], patience, prepares)[len(first) :]
+        asked = offset.host_time()
+        results = self._fly([*first, _PROBE, *commands], patience, prepares)
+        ((session, time),) = self.rows(results[len(first)])
+        offset.note(asked, time)
+        if self._is_direct is None:
+            self._is_direct = session == self.pgconn.backend_pid  # a pooler makes up the one that it tells
+            if self._is_direct:
+                self._forget()
+                internals.deallocate_by_name(self.driver)
+        return results[len(first) + 1 :]
+
+    def _fly(self, commands: Sequence[Command], patience: Patience, prepares: bool) -> list[PGresult]:
+        flight = Flight(self.driver, self.is_async)
+        self.pgconn.enter_pipeline_mode()
+        try:
+            parsed = self._queue(commands, prepares)
+        except BaseException:
+            self.pgconn.finish()
+            raise
+        try:
+            flight.fly(patience)
+        finally:
+            for position, sql in reversed(parsed):
+                if position < len(flight.results):
+                    del flight.results[position]
+                else:
+                    del self._names[sql]
+        if (error := flight.error) is None:
+            return flight.results
+        if driver_errors.is_stale_statement(error):
+            self._server.loses_statements |= not self._is_direct and driver_errors.is_forgotten(error)
+            self._forget()
+            if _WITNESS in commands[len(flight.results) :]:
+                raise _WitnessGone
+        raise error
+
+    def _queue(self, commands: Sequence[Command], prepares: bool) -> list[tuple[int, bytes]]:
+        """Returns the statements that are being prepared, each with the position of that step's result."""
+        pgconn, names = self.pgconn, self._names
+        parsed: list[tuple[int, bytes]] = []
+        for position, (sql, repeats, values, formats, _) in enumerate(commands):
+            name = None
+            if repeats and prepares:
+                if name := names.get(sql):
+                    names.move_to_end(sql)
+                elif len(names) < MOST_PREPARED:
+                    for new in [sql] if names else [_WITNESS.sql, sql]:
+                        name = names[new] = b"chamvi_" + _digest(self._salt + new)
+                        pgconn.send_prepare(name, new)
+                        parsed.append((position + len(parsed), new))
+            if name:
+                pgconn.send_query_prepared(name, values, formats, 1)
+            else:
+                pgconn.send_query_params(sql, values, None, formats, 1)
+        pgconn.pipeline_sync()
+        return parsed
+
+    def _forget(self) -> None:
+        """Behind a pooler, names follow from the text alone, so that clients cannot fill its sessions."""
+        self._names.clear()
+        self._salt = secrets.token_bytes(8) if self._is_direct else b""
+
+    def _evict(self, patience: Patience) -> None:
+        self._names.move_to_end(_WITNESS.sql)
+        oldest = [self._names.pop(sql) for sql in list(islice(self._names, MOST_PREPARED // 10))]
+        with suppress(errors.InvalidSqlStatementName):  # they were gone already
+            self.control(patience, *(Command(b"DEALLOCATE " + name) for name in oldest))
+
+
+def _digest(text: bytes) -> bytes:
+    return hashlib.blake2b(text, digest_size=16).hexdigest().encode()
+
+
+def _poller(socket: int) -> Callable[[], object]:
+    if not hasattr(select, "poll"):  # Windows; elsewhere, select() fails on high descriptors
+        return lambda: select.select([socket], [], [], 0)[0]
+    poll = select.poll()
+    poll.register(socket, select.POLLIN)
+    return partial(poll.poll, 0)
