@@ -114,16 +114,15 @@ def _split(rest: str) -> re.Match[str]:
 
 
 def _with_hosts(url: URL, text: str) -> URL:
-    """A URL has room for one host's name. Several hosts, or a socket's folder, go in its query."""
+    """A URL has room for one port, and for no socket's folder. What does not fit goes in its query."""
     places = [re.findall(_HOST, place)[0] for place in text.split(",")]
-    hosts = [host[1:-1].replace("%25", "%") if "[" in host else unquote(host) for host, _ in places]
+    host = ",".join(name[1:-1].replace("%25", "%") if "[" in name else unquote(name) for name, _ in places)
     ports = [port for _, port in places]
-    if not any(ports[:-1]):  # a port after the last host alone is every host's
-        ports = ports[-1:]
-    if "host" in url.query or (len(hosts) == 1 and not hosts[0].startswith(("/", "@"))):
-        return url.set(host=hosts[0] or None, port=int(ports[0]) if ports[0] else None)
-    given = {"host": ",".join(hosts), "port": ",".join(ports)}
-    return url.set(query={name: value for name, value in given.items() if value} | dict(url.query))
+    port = ",".join(ports) if any(ports[:-1]) else ports[-1]  # one after the last host alone is every host's
+    if "," in f"{port}{url.query.get('port')}" or re.search("[/@]", host):
+        given = {name: value for name, value in {"host": host, "port": port}.items() if value}
+        return url.set(query=given | dict(url.query))
+    return url.set(host=host or None, port=int(port) if port else None)
 
 
 def _hosts_and_ports(url: URL) -> dict[str, Any]:

@@ -76,6 +76,8 @@ def test_what_libpq_takes_means_the_same(address):
         "/db?host=a:1",
         "/db?host=a,b&port=1&port=2",
         "[::1]:5433/db",
+        "a,b/db",
+        "a,b:5433/db",
     ],
 )
 def test_what_sqlalchemy_takes_means_the_same(rest):
@@ -98,7 +100,6 @@ def test_any_password_with_no_at_sign_means_what_it_does_to_sqlalchemy():
         ("postgres://h?sslmode=verify-full&ssl=true", "host=h sslmode=verify-full"),
         ("postgres://h?ssl=True&sslmode=prefer", "host=h sslmode=require"),
         ("postgres://h?pgbouncer=true&supa=base-pooler.x", "host=h"),
-        ("postgres://a,b:5433", "host=a,b port=5433,5433"),
         ("host=a,b port=5433", "host=a,b port=5433,5433"),
         ('"postgres://h/db"\r\n', "host=h dbname=db"),
         ("'host=h dbname=db'", "host=h dbname=db"),
