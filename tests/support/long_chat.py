@@ -9,7 +9,7 @@ def fill(engine, scope, count, now):
         engine,
         "INSERT INTO chamvi_conversation_items"
         " (scope_id, generation, id, run_id, created_at, role, text, status)"
-        " SELECT :id, :generation, (ARRAY['user', 'reply'])[n % 2 + 1] || ':old-' || n / 2, 'old-' || n / 2,"
+        " SELECT :id, :generation, (ARRAY['user:', 'reply:'])[n % 2 + 1] || 'old-' || n / 2, 'old-' || n / 2,"
         " :now, (ARRAY['user', 'assistant'])[n % 2 + 1], repeat('word ', 20), 'sent'"
         " FROM generate_series(0, :count - 1) n",
         id=scope.id,
