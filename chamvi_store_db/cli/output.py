@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import sys
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,6 +13,8 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from chamvi_store_db.values import codec
 
 
 def escape(text: str) -> str:
@@ -28,13 +31,22 @@ def say(line: str = "") -> None:
 
 
 def print_json(document: object) -> None:
-    print(json.dumps(document, indent=2, default=_plain), flush=True)
+    print(json.dumps(strict_json(document), indent=2), flush=True)
 
 
-def _plain(value: Any) -> Any:
+def strict_json(value: Any) -> Any:
+    """Records and stored values as what every JSON parser reads, which bytes and NaN are not."""
+    if isinstance(value, dict):
+        return {key: strict_json(child) for key, child in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(strict_json, value))
+    if isinstance(value, bytes) or (isinstance(value, float) and not math.isfinite(value)):
+        return codec.described(value)
     if isinstance(value, datetime):
         return value.isoformat()
-    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if dataclasses.is_dataclass(value):
+        return {field.name: strict_json(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    return value
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:

@@ -8,7 +8,7 @@ import humanize
 from rich.text import Text
 
 from chamvi_store_db import values
-from chamvi_store_db.cli.output import escape, print_table, say
+from chamvi_store_db.cli.output import escape, print_table, say, strict_json
 from chamvi_store_db.records.runs import Artifact, Checkpoint, Run, Step
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def _preview(value: Any, length: int = 130) -> str | None:
     text = (
         value
         if isinstance(value, str) and value
-        else values.dump(value)[: 4 * length].decode(errors="ignore")
+        else values.dump(strict_json(value))[: 4 * length].decode(errors="ignore")
     )
     return text if len(text) <= length else f"{text[: length - 3]}..."
 

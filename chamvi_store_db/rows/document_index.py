@@ -4,6 +4,7 @@ Digests are stored, so this canonical form cannot change without a migration. Th
 the collection, so that one index lookup finds only that collection's documents.
 """
 
+import base64
 import hashlib
 import json
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 from chamvi_store_db import limits, values
 from chamvi_store_db.records.data import MISSING
+from chamvi_store_db.values import codec
 
 
 class Filter(NamedTuple):
@@ -25,8 +27,18 @@ def _number(text: str) -> int | float:
     return int(number) if number.is_integer() else number
 
 
-_parse = json.JSONDecoder(parse_float=_number).decode
-_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+def _bytes(data: bytes) -> object:
+    """No other value has this form, since `_number` leaves no whole float."""
+    return [0.0, base64.b64encode(data).decode()]
+
+
+_parse_plain = json.JSONDecoder(parse_float=_number).decode
+_parse_marked = json.JSONDecoder(parse_float=_number, object_pairs_hook=codec.read_object).decode
+_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=_bytes).encode
+
+
+def _parse(text: str) -> Any:
+    return _parse_marked(text) if codec.TAB in text else _parse_plain(text)
 
 
 def _digester(agent: str, collection: str) -> Callable[..., bytes]:
@@ -40,9 +52,9 @@ def _digester(agent: str, collection: str) -> Callable[..., bytes]:
 
 def index(agent: str, collection: str, text: str) -> tuple[list[bytes], list[bytes] | None]:
     """The `fields` and `field_names` of the document with this JSON text."""
-    if not text.startswith("{"):
+    if not text.startswith("{") or type(doc := _parse(text)) is not dict:
         return [], None
-    doc, digest = _parse(text), _digester(agent, collection)
+    digest = _digester(agent, collection)
     return [digest(*field) for field in doc.items()], [digest(name) for name in doc]
 
 

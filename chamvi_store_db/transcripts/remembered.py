@@ -6,33 +6,53 @@ unlike `==` it tells `1`, `1.0` and `True` apart.
 
 Another thread may edit a message at any moment. So each container is read once, and that one reading is
 both remembered and put into a private copy. The caller encodes the copy, never the original.
+
+A `bytearray`, a `memoryview` or an array changes with no object replaced. Messages that hold one are not
+remembered, so each save encodes them all, and finds what is new by the digest.
 """
 
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from itertools import chain
 from operator import attrgetter, is_
+from pathlib import PurePath
 from types import MemberDescriptorType
 from typing import Any, Final, NamedTuple
 from uuid import UUID
 
 from chamvi_store_db import limits
-from chamvi_store_db.values import standard_forms
+from chamvi_store_db.values import pydantic_fields, standard_forms
+from chamvi_store_db.values.pydantic_fields import SCALARS
 
 Reader = Callable[[Any], Iterable[Any]]
 
 _MOST_OBJECTS: Final = 500_000
-_IMMUTABLE: Final = (str, int, float, type(None), date, time, timedelta, UUID, Decimal)
+_IMMUTABLE: Final = (str, bytes, int, float, type(None), date, time, timedelta, UUID, Decimal, PurePath)
+_IMMUTABLE_BY_NAME: Final = frozenset(
+    {"numpy.number", "numpy.bool", "numpy.bool_", "numpy.datetime64", "pandas.NAType"}
+)
 _MODEL_STATE: Final = ("__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
 
 
 class _UntrackableError(Exception):
     """The messages hold too much, or something that could change unnoticed."""
+
+
+class _SetInOrder(set[Any]):
+    """A copy of a set that keeps the order of the original, in which pydantic-ai has put it into a prompt."""
+
+    def __init__(self, members: list[Any]) -> None:
+        super().__init__(members)
+        self._members = members
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._members)
 
 
 class _State(NamedTuple):
@@ -46,7 +66,7 @@ class _State(NamedTuple):
 def _state_of(kind: Any) -> _State | None:
     if issubclass(kind, list | tuple | Mapping) or hasattr(kind, "__del__"):  # a copy would run it too
         return None
-    if standard_forms.is_model_class(kind):
+    if pydantic_fields.is_model_class(kind):
         return _State(_MODEL_STATE, attrgetter(*_MODEL_STATE))
     if not dataclasses.is_dataclass(kind):
         return None
@@ -68,7 +88,7 @@ class Remembered:
     def __init__(self) -> None:
         self.objects = 0
         self._messages: list[Any] = []
-        self._groups: dict[Reader, tuple[list[Any], list[Any]]] = {}
+        self._groups: dict[Reader, tuple[list[Any], list[Any]]] = {iter: ([], []), dict.values: ([], [])}
         self._lengths: list[int] = []
 
     def add(self, messages: list[Any]) -> "tuple[Remembered | None, list[Any]]":
@@ -84,7 +104,7 @@ class Remembered:
         if not len(self._messages) == count <= len(messages) or not all(map(is_, self._messages, messages)):
             return False
         try:
-            return list(map(len, self._groups.get(iter, ((),))[0])) == self._lengths and all(
+            return list(map(len, self._groups[iter][0])) == self._lengths and all(
                 all(map(is_, held, chain.from_iterable(map(reader, containers))))
                 for reader, (containers, held) in list(self._groups.items())
             )
@@ -95,23 +115,27 @@ class Remembered:
         self.objects += len(values)
         if not levels or self.objects > _MOST_OBJECTS:
             raise _UntrackableError
-        return [value if type(value) is str else self._copy(value, levels - 1) for value in values]
+        return [value if type(value) in SCALARS else self._copy(value, levels - 1) for value in values]
 
     def _copy(self, value: Any, levels: int) -> Any:
         kind: Any = type(value)
-        if kind in (dict, list, tuple, set):
+        if kind is dict:
+            return self._copy_dict(value, levels)
+        if kind in (list, tuple, set, frozenset, deque):
             if len(value) > _MOST_OBJECTS:
                 raise _UntrackableError
-            reading = value.copy() if kind is dict else list(value)
+            reading = list(value)
             self._lengths.append(len(reading))
             members = self._hold(iter, value, reading, levels)
-            if kind is not dict:
-                return kind(members)
-            return dict(zip(reading, self._hold(dict.values, value, reading, levels), strict=True))
+            if kind is set:
+                return _SetInOrder(members)
+            if kind is frozenset and all(map(is_, members, reading)):
+                return value
+            return kind(members)
         if issubclass(kind, Enum):
             if isinstance(value.value, _IMMUTABLE):
                 return value
-        elif issubclass(kind, _IMMUTABLE):
+        elif issubclass(kind, _IMMUTABLE) or _IMMUTABLE_BY_NAME & standard_forms.lineage(kind):
             return value
         elif state := _state_of(kind):
             copy = object.__new__(kind)
@@ -119,6 +143,26 @@ class Remembered:
                 object.__setattr__(copy, name, part)
             return copy
         raise _UntrackableError
+
+    def _copy_dict(self, value: dict[Any, Any], levels: int) -> dict[Any, Any]:
+        """Most of a transcript is dicts of text, so this does what `_hold` would in fewer steps."""
+        self.objects += 2 * len(value)
+        if not levels or self.objects > _MOST_OBJECTS:
+            raise _UntrackableError
+        copy = value.copy()
+        self._lengths.append(len(copy))
+        containers, held = self._groups[iter]
+        containers.append(value)
+        held += copy
+        containers, held = self._groups[dict.values]
+        containers.append(value)
+        held += copy.values()
+        for key, child in copy.items():
+            if type(key) not in SCALARS and self._copy(key, levels - 1) is not key:
+                raise _UntrackableError
+            if type(child) not in SCALARS:
+                copy[key] = self._copy(child, levels - 1)
+        return copy
 
     def _hold(self, reader: Reader, container: Any, reading: Any, levels: int) -> list[Any]:
         """Remembers that `reader` found in the container what it finds in `reading`, and copies that."""

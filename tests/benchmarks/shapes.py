@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import math
 import random
 from datetime import UTC, datetime
 
@@ -20,6 +21,7 @@ HUGE = [{"content": (CORPUS * 20)[:5_000_000]}, *ENGLISH[:50]]
 OBJECTS = [ChatCompletionMessage(role="assistant", content=text(RNG, 1000)) for _ in range(250)]
 NUMBERS = [RNG.random() for _ in range(100_000)]
 MANY = {f"key-{n}": {"n": n, "text": text(RNG, 100)} for n in range(10_000)}
+ROWS = [{"id": n, "name": f"row {n}", "score": n / 7 if n % 10 else math.nan} for n in range(10_000)]
 DATA = RNG.randbytes(20 * 2**20)
 
 # Each gives the transcript of 25 turns in a row.
@@ -48,6 +50,10 @@ def cases(store, wait):
         yield "Load it", lambda id=run.id: store.checkpoints.find_one(id)
     yield "`state.set`, 100,000 floats", lambda: store.state.set("a", "numbers", NUMBERS)
     yield "`state.find_one`, the same", lambda: store.state.find_one("a", "numbers")
+    yield "`state.set`, 10,000 rows, a tenth with NaN", lambda: store.state.set("a", "rows", ROWS)
+    yield "`state.find_one`, those rows", lambda: store.state.find_one("a", "rows")
+    yield "`state.set`, 1 MiB of bytes", lambda: store.state.set("a", "bytes", DATA[: 2**20])
+    yield "`state.find_one`, those bytes", lambda: store.state.find_one("a", "bytes")
     yield "`state.set_many`, 10,000 keys", lambda: store.state.set_many("b", MANY)
     yield "`state.find_many`, the same", lambda: store.state.find_many("b", MANY)
     yield "`artifacts.save`, 20 MiB", lambda: store.artifacts.save(samples.make_artifact(), DATA)

@@ -13,6 +13,7 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
+import numpy
 from pydantic import BaseModel
 
 from chamvi_store_db import (
@@ -108,6 +109,18 @@ OVERSIZED = {
     "bomb in a filter": ("64 MiB", lambda store: store.state.find_documents("a", "c", where={"k": bomb()})),
     "shared text in a wait": ("64 MiB", run_with(waiting=lambda: make_wait(artifacts=["x" * MIB] * 100_000))),
     "long error": ("64 MiB", run_with(error=lambda: RunError("code", "x" * (64 * MIB)))),
+    "bytes that grow as base64": ("64 MiB", effect(lambda: bytes(48 * MIB))),
+    "long memoryview": ("64 MiB", effect(lambda: memoryview(bytearray(200 * MIB)))),
+    "shared bytes": ("64 MiB", effect(lambda: [bytearray(MIB)] * 100_000)),
+    "shared NaN": ("64 MiB", effect(lambda: [[float("nan")] * 10_000] * 500)),
+    "deque bomb": ("64 MiB", effect(lambda: bomb(lambda inner: deque([inner, inner])))),
+    "set bomb": ("64 MiB", effect(lambda: bomb(lambda inner: frozenset([inner, frozenset([inner])])))),
+    "broadcast array": ("64 MiB", effect(lambda: numpy.broadcast_to(0, (10**6, 10**6)))),
+    "array of empty rows": ("64 MiB", effect(lambda: numpy.empty((10**9, 0)))),
+    "array of long numbers": ("64 MiB", effect(lambda: numpy.broadcast_to(1 / 3, 20_000_000))),
+    "array of long texts": ("64 MiB", effect(lambda: numpy.broadcast_to("x" * MIB, 100_000))),
+    "array in a model": ("64 MiB", effect(lambda: Model(left=numpy.broadcast_to(0, (10**6, 10**6))))),
+    "deep deques": ("200", effect(lambda: deep(lambda inner: deque([inner])))),
     "deep lists": ("200", effect(lambda: deep(lambda inner: [inner]))),
     "deep models": ("200", effect(lambda: deep(lambda inner: Model(left=inner)))),
     "long integer": ("4,300", effect(lambda: 1 << (80 * MIB))),

@@ -50,6 +50,15 @@ def test_a_value_is_limited_by_its_encoded_size_to_the_byte(character, encoded):
         store.effects.save("key", largest + "a")
 
 
+def test_bytes_are_limited_by_the_size_of_their_stored_form():
+    store = create_memory_store()
+    largest = bytes((64 * MIB - len('{"$bytes":0,\t"$bytes":""}')) // 4 * 3)
+    store.effects.save("key", largest)
+    assert store.effects.find_one("key").result == largest
+    with pytest.raises(ValidationError, match="64 MiB"):
+        store.effects.save("key", largest + b"a")
+
+
 def test_a_transcript_cannot_grow_past_the_limit_by_small_appends(any_store):
     any_store.runs.insert(make_run())
     messages = ["a" * (64 * MIB - len('["",1]'))]

@@ -2,14 +2,26 @@
 
 import asyncio
 import json
+from math import nan
 
 import anthropic
+import httpx
 import httpx2
 import openai
 import pytest
+from google import genai
+from langchain_anthropic import ChatAnthropic
+from langchain_core.messages import BaseMessage, HumanMessage, SystemMessage, ToolMessage, convert_to_messages
+from langchain_openai import ChatOpenAI
 from pydantic import BaseModel
-from pydantic_ai import Agent
-from pydantic_ai.messages import ModelMessagesTypeAdapter
+from pydantic_ai import Agent, BinaryContent
+from pydantic_ai.messages import (
+    ModelMessagesTypeAdapter,
+    ModelRequest,
+    StructuredContent,
+    ToolReturnPart,
+    UserPromptPart,
+)
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
@@ -58,6 +70,20 @@ MESSAGE = {
 
 class Place(BaseModel):
     city: str
+
+
+class Town(Place):
+    people: int = 5
+
+
+class Forecast(BaseModel):
+    place: Place = Town(city="Bern")
+    unset: str | None = None
+    cleared: str | None = "x"
+
+
+class Chat(BaseModel):
+    messages: list[BaseMessage]
 
 
 def completion(**message):
@@ -141,13 +167,24 @@ def test_an_edit_of_a_saved_sdk_object_is_saved(any_store):
     assert saved(any_store, 2, messages)[0]["tool_calls"][0]["function"]["name"] == "renamed"
 
 
-def test_a_pydantic_ai_history_makes_the_same_request_when_read_back(any_store):
+@pytest.mark.parametrize(
+    "result",
+    [
+        ARGUMENTS,
+        Forecast(cleared=None),
+        {"rows": [Forecast(), {"empty": nan, "data": b"\xff\xfe"}]},
+        {"members": set(range(1000, 0, -37)) - {963, 926}},
+        ["A map:", BinaryContent(b"\x89PNG\xff", media_type="image/png")],
+    ],
+    ids=["plain", "model", "nested", "set", "file"],
+)
+def test_a_pydantic_ai_history_makes_the_same_request_when_read_back(any_store, result):
     def reply(request):
-        has_result = request["messages"][-1]["role"] == "tool"
+        has_result = request["messages"][-1]["content"] != "Weather?"
         return completion(content="Sunny.") if has_result else completion(tool_calls=[CALL])
 
-    def weather(zeta: float, city: str, unit: str | None) -> dict:
-        return {"zeta": zeta, "city": city, "unit": unit}
+    def weather(zeta: float, city: str, unit: str | None):
+        return result
 
     provider, history = Provider(reply), []
     client = provider.client(openai.AsyncOpenAI, httpx2.AsyncClient)
@@ -155,7 +192,91 @@ def test_a_pydantic_ai_history_makes_the_same_request_when_read_back(any_store):
     agent = Agent(model, system_prompt="Be brief.", tools=[weather])
     for turn in range(3):
         restored = ModelMessagesTypeAdapter.validate_python(saved(any_store, turn, history))
-        assert [message.parts for message in restored] == [message.parts for message in history]
+        if result is ARGUMENTS:
+            assert [message.parts for message in restored] == [message.parts for message in history]
         asyncio.run(agent.run("Weather?", message_history=restored))
         history = asyncio.run(agent.run("Weather?", message_history=history)).all_messages()
         assert json.dumps(provider.requests[-4:-2]) == json.dumps(provider.requests[-2:])
+
+
+def test_pydantic_ai_finds_every_field_of_a_structured_prompt_and_of_its_metadata(any_store):
+    prompt = UserPromptPart([StructuredContent(Forecast())])
+    result = ToolReturnPart("weather", "sunny", metadata=Forecast())
+    prompt, result = saved(any_store, 0, [ModelRequest([prompt, result])])[0]["parts"]
+    assert prompt["content"][0]["value"]["unset"] is None
+    assert result["metadata"]["place"] == {"city": "Bern", "people": 5}
+
+
+@pytest.mark.parametrize(
+    "result", [{"sky": "clear", "wind": None}, Forecast(cleared=None)], ids=["dict", "model"]
+)
+def test_a_google_genai_history_makes_the_same_request_when_read_back(any_store, result):
+    call = {"functionCall": {"name": "weather", "args": ARGUMENTS}, "thoughtSignature": "__4AgA=="}
+    requests = []
+
+    def handle(request):
+        requests.append(json.loads(request.content))
+        return httpx.Response(200, json={"candidates": [{"content": {"role": "model", "parts": [call]}}]})
+
+    options = genai.types.HttpOptions(httpx_client=httpx.Client(transport=httpx.MockTransport(handle)))
+    client, part = genai.Client(api_key="unused", vertexai=False, http_options=options), genai.types.Part
+    history = [
+        genai.types.UserContent(["Weather?", part.from_bytes(data=b"\x89PNG\xff", mime_type="image/png")]),
+        {"role": "model", "parts": [{"text": "Hm.", "thought_signature": b"\xff\x00"}]},
+    ]
+    for turn in range(3):
+        client.models.generate_content(model="model", contents=saved(any_store, turn, history))
+        reply = client.models.generate_content(model="model", contents=history).candidates[0].content
+        assert json.dumps(requests[-2]) == json.dumps(requests[-1])
+        answer = part.from_function_response(name="weather", response={"result": result})
+        history += [reply, genai.types.Content(role="user", parts=[answer])]
+
+
+def test_a_google_genai_response_keeps_its_parsed_model(any_store):
+    response = genai.types.GenerateContentResponse(parsed=Forecast(cleared=None))
+    parsed = {"place": {"city": "Bern", "people": 5}, "cleared": None}
+    assert saved(any_store, 0, [response]) == [{"parsed": parsed}]
+
+
+def langchain_openai(provider):
+    client = provider.client(openai.OpenAI)
+    return ChatOpenAI(model="model", api_key="unused", root_client=client, client=client.chat.completions)
+
+
+def langchain_anthropic(provider):
+    model = ChatAnthropic(model="model", api_key="unused", max_tokens=9)
+    vars(model)["_client"] = provider.client(anthropic.Anthropic)
+    return model
+
+
+@pytest.mark.parametrize("in_a_model", [False, True], ids=["a list", "a field declared as the base class"])
+@pytest.mark.parametrize(
+    ("connect", "reply"),
+    [(langchain_openai, completion(content=None, tool_calls=[CALL])), (langchain_anthropic, MESSAGE)],
+    ids=["openai", "anthropic"],
+)
+def test_a_langchain_history_makes_the_same_request_when_read_back(any_store, connect, reply, in_a_model):
+    provider, history = (
+        Provider(lambda request: reply),
+        [SystemMessage("Be brief."), HumanMessage("Weather?")],
+    )
+    model = connect(provider)
+    for turn in range(3):
+        stored = saved(any_store, turn, [Chat(messages=history)] if in_a_model else history)
+        model.invoke(convert_to_messages(stored[0]["messages"] if in_a_model else stored))
+        answer = model.invoke(history)
+        assert json.dumps(provider.requests[-2]) == json.dumps(provider.requests[-1])
+        history += [answer, ToolMessage("sunny", tool_call_id=answer.tool_calls[0]["id"], artifact=b"\xff")]
+    assert (
+        stored[0]["messages"][-1]["artifact"] == b"\xff" if in_a_model else stored[-1]["artifact"] == b"\xff"
+    )
+
+
+def test_a_bedrock_history_comes_back_exactly(any_store):
+    history = []
+    for turn in range(3):
+        history += [
+            {"role": "user", "content": [{"image": {"format": "png", "source": {"bytes": b"\x89PNG"}}}]},
+            {"role": "assistant", "content": [{"reasoningContent": {"redactedContent": b"text"}}]},
+        ]
+        assert repr(saved(any_store, turn, history)) == repr(history)

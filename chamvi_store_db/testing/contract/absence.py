@@ -58,7 +58,7 @@ ERRORS: dict[str, tuple[Callable[[Cases], object], type[Exception], dict[str, st
         InvalidRunStateError,
         {"run_id": "run"},
     ),
-    "validation_error": (lambda c: c.effects.save("x", b""), ValueError, {}),
+    "validation_error": (lambda c: c.effects.save("x", object()), ValueError, {}),
 }
 
 

@@ -1,6 +1,8 @@
 """`checkpoints`."""
 
+from collections import deque
 from collections.abc import Callable
+from math import inf, nan
 from typing import Any
 
 from chamvi_store_db import RunNotFoundError, ValidationError
@@ -20,6 +22,17 @@ EDITS: dict[str, Callable[[list[Any]], object]] = {
     "trimming all": lambda messages: messages.clear(),
     "digits moved between messages": lambda messages: messages.__setitem__(slice(2, 4), [1, 23]),
     "a longer last number": lambda messages: messages.__setitem__(3, 34),
+}
+
+# A message, an edit of it in place, and what must then be read back.
+MUTABLE: dict[str, tuple[Callable[[], Any], Callable[[Any], object], object]] = {
+    "bytearray": (lambda: bytearray(b"ab"), lambda data: data.reverse(), b"ba"),
+    "memoryview": (lambda: memoryview(bytearray(b"ab")).toreadonly(), lambda view: view.obj.reverse(), b"ba"),
+    "deque": (lambda: deque([1, 2], maxlen=2), lambda items: items.append(3), [2, 3]),
+    "inside a deque": (lambda: deque([[1]]), lambda items: items[0].append(2), [[1, 2]]),
+    "set": (lambda: {1, 2}, lambda items: items.symmetric_difference_update({2, 3}), [1, 3]),
+    "bytes": (lambda: [b"a"], lambda items: items.__setitem__(0, b"b"), [b"b"]),
+    "NaN": (lambda: [None], lambda items: items.__setitem__(0, nan), [nan]),
 }
 
 
@@ -69,7 +82,17 @@ class CheckpointCases(Cases):
     def test_a_growing_transcript_reads_back_after_every_save(self) -> None:
         self.add()
         messages: list[Any] = []
-        turns: list[list[Any]] = [[], [], [None], [[], {}], [], ["],["], *([n, [n]] for n in range(9))]
+        turns: list[list[Any]] = [
+            [],
+            [],
+            [None],
+            [[], {}],
+            [],
+            ["],["],
+            [b"\xff"],
+            [nan, {"a": inf}],
+            *([n, [n]] for n in range(9)),
+        ]
         for turn, more in enumerate(turns):
             messages += more
             self._round_trip(turn // 2, messages)
@@ -86,16 +109,27 @@ class CheckpointCases(Cases):
             self._round_trip(0, messages)
             self._round_trip(0, [*messages, "later"])
 
+    @each("case", MUTABLE)
+    def test_an_edit_in_place_of_any_kind_of_value_is_saved(self, case: Any) -> None:
+        make, edit, expected = case
+        self.add()
+        messages = ["first", make()]
+        for count in (1, 2):
+            self.checkpoints.save(make_checkpoint(messages=messages[:count]))
+        edit(messages[1])
+        self.checkpoints.save(make_checkpoint(messages=[*messages, "last"]))
+        assert repr(self.checkpoints.find_one_or_fail("run").messages) == repr(["first", expected, "last"])
+
     def test_a_transcript_can_return_to_an_earlier_state(self) -> None:
         self.add()
         for turn, letters in enumerate(["a", "ab", "abc", "x", "abc", "ab", "abd", "", "abde"]):
             self._round_trip(turn, list(letters))
 
-    def test_a_saved_message_that_is_edited_to_nan_is_refused(self) -> None:
+    def test_a_saved_message_that_is_edited_to_have_no_json_form_is_refused(self) -> None:
         self.add()
         messages: list[Any] = [{"score": None}]
         self._round_trip(0, messages)
-        messages[0]["score"] = float("nan")
+        messages[0]["score"] = object()
         with self.refused(ValidationError, r"messages\[0\]\.score"):
             self._round_trip(1, [*messages, "new"])
 
@@ -103,7 +137,7 @@ class CheckpointCases(Cases):
         self.add()
         self._round_trip(0, ["a", "b"])
         with self.refused(ValidationError, r"messages\[3\]\.data"):
-            self._round_trip(1, ["a", "b", "c", {"data": b"x"}])
+            self._round_trip(1, ["a", "b", "c", {"data": object()}])
         self._round_trip(1, ["a", "b", "c", "d"])
 
     def test_messages_must_be_a_list(self) -> None:

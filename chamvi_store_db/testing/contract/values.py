@@ -1,14 +1,17 @@
 """JSON values and datetimes: what comes back, what is refused, and that nothing is shared."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
 from enum import Enum, IntEnum
+from math import inf, nan
+from pathlib import PurePosixPath
 from typing import Any
 from uuid import UUID
 
-from chamvi_store_db import Claim, RunError, RunStatus, Taint, ValidationError
+from chamvi_store_db import MISSING, Claim, RunError, RunStatus, Taint, ValidationError
 from chamvi_store_db.testing.contract.base import Cases, each
 from chamvi_store_db.testing.contract.samples import (
     AGENT,
@@ -98,8 +101,7 @@ class Point:
     label: str | None = None
 
 
-def nested(levels: int) -> Any:
-    value: Any = 0
+def nested(levels: int, value: Any = 0) -> Any:
     for level in range(levels):
         value = {"in": value} if level % 2 else [value]
     return value
@@ -115,6 +117,13 @@ EXACT = [
     "2026-01-01T00:00:00+00:00",
     *(1.0, -0.0, 10**4300 - 1, False, "", None),
 ]
+BEYOND_JSON = [
+    *(b"", bytes(range(256)), nan, [inf, -inf, "\t"]),
+    {"\ud83d": [b"\xff", nan, 2**70, -0.0, 10**4300 - 1]},
+    # These only look like the marks of bytes and NaN, alone and beside real ones.
+    [{"$bytes": "AA=="}, {"$float": "NaN"}, '{"$bytes":0,\t"$bytes":"AA=="}'],
+    [{"$bytes": "AA=="}, {"$bytes": b"\0", "$float": nan}, {"$float": "NaN"}],
+]
 STANDARD_FORMS = [
     ((1, (2,)), [1, [2]]),
     ({1: "a", -2: "b"}, {"1": "a", "-2": "b"}),
@@ -125,21 +134,17 @@ STANDARD_FORMS = [
     ([Colour.RED, Level.HIGH, RunStatus.QUEUED], ["red", 3, "queued"]),
     (Point((Point(1, "a"),)), {"x_value": [{"x_value": 1, "label": "a"}], "label": None}),
     ("\ud83d" + "\udc08", "🐈"),
+    (
+        [bytearray(b"\xff"), memoryview(b"abcd")[::2], Point(b"a")],
+        [b"\xff", b"ac", {"x_value": b"a", "label": None}],
+    ),
+    ([deque([2, (1,)]), {PurePosixPath("a"): PurePosixPath("/b/c")}], [[2, [1]], {"a": "/b/c"}]),
+    ([set("hgfedcba"), frozenset({10, 9, -1.5}), set()], [list("abcdefgh"), [-1.5, 9, 10], []]),
+    ({None, (10,), (9, "a"), Colour.RED, "z", 1, b"a"}, [1, "red", "z", [9, "a"], [10], None, b"a"]),
 ]
 NOT_JSON = [
-    *(
-        float("nan"),
-        float("inf"),
-        float("-inf"),
-        b"x",
-        bytearray(b"x"),
-        {1},
-        frozenset(),
-        object(),
-        1j,
-        Point,
-    ),
-    *({1: "a", "1": "b"}, {(1, 2): "a"}, Point(float("nan")), 10**4300, -(10**4300)),
+    *(object(), 1j, Point, MISSING, {object()}, deque([object()]), Point(MISSING), 10**4300, -(10**4300)),
+    *({1: "a", "1": "b"}, {(1, 2): "a"}, {b"key": 1}, {MISSING: 1}),
 ]
 
 
@@ -148,7 +153,7 @@ class ValueCases(Cases):
     def test_a_value_comes_back_exactly(self, place: Place) -> None:
         write, read = place
         self.add()
-        for value in EXACT:
+        for value in EXACT + BEYOND_JSON:
             write(self, value)
             assert repr(read(self)) == repr(value)
 
@@ -174,17 +179,19 @@ class ValueCases(Cases):
 
     def test_the_path_of_a_bad_value_starts_at_its_field(self) -> None:
         with self.refused(ValidationError, r"output\.scores\[2\]"):
-            self.runs.insert(make_run(output={"scores": [0, 1, float("nan")]}))
+            self.runs.insert(make_run(output={"scores": [0, 1, object()]}))
 
     @each("place", PLACES)
     def test_a_value_nests_200_levels_deep_and_no_more(self, place: Place) -> None:
         write, read = place
         self.add()
         # A transcript or a trigger may count as one level of the value inside it.
-        deepest = nested(199 if place in (PLACES["message"], PLACES["payload"]) else 200)
-        write(self, deepest)
-        assert read(self) == deepest
-        errors = self.rejects(lambda levels: write(self, nested(levels)), [201, 5000])
+        levels = 199 if place in (PLACES["message"], PLACES["payload"]) else 200
+        for deepest in (nested(levels), nested(levels, b"x")):
+            write(self, deepest)
+            assert read(self) == deepest
+        too_deep = [nested(201), nested(5000), nested(200, {1}), nested(200, deque())]
+        errors = self.rejects(lambda value: write(self, value), too_deep)
         assert all("200" in str(error) for error in errors)
 
     @each("place", PLACES)
