@@ -68,15 +68,19 @@ def spelled(value: object) -> object:
     if type(value) is str or isinstance(value, bool):
         return value
     if isinstance(value, int):
-        return (
-            int.__repr__(value) if value.bit_length() < 14_000 else "9" * INTEGER_DIGITS
-        )  # too long for any id
+        # Python refuses to spell a huge integer, so it gets a text that is also too long for any id.
+        return int.__repr__(value) if value.bit_length() < 14_000 else "9" * INTEGER_DIGITS
     return UUID.__str__(value) if isinstance(value, UUID) else value
+
+
+def spelling(value: object, field: str) -> str:
+    """The text of an id or a key, whether or not it could be stored."""
+    return string(spelled(value), field)
 
 
 def identifier(value: object, field: str, most: int) -> str:
     """An id or a key to store."""
-    return text(spelled(value), field, most)
+    return value if type(value) is str and storable(value, most) else text(spelled(value), field, most)
 
 
 def optional_identifier(value: object, field: str, most: int) -> str | None:
@@ -85,13 +89,15 @@ def optional_identifier(value: object, field: str, most: int) -> str | None:
 
 def lookup(value: object, field: str, most: int) -> str | None:
     """An identifier to search by. One that could not have been stored is `None`, which equals no row."""
-    value = string(spelled(value), field)
+    if type(value) is not str:
+        value = spelling(value, field)
     return value if storable(value, most) else None
 
 
 def lookups(values: object, field: str, most: int) -> list[str]:
     """The distinct identifiers of a collection that could have been stored."""
-    found = (lookup(value, f"each of {field}", most) for value in several(values, field))
+    each = f"each of {field}"
+    found = [lookup(value, each, most) for value in several(values, field)]
     return [value for value in dict.fromkeys(found) if value is not None]
 
 

@@ -40,7 +40,7 @@ class AsyncStateRepository(Face[State]):
             self._sync.find_documents_or_fail, agent, collection, where=where, limit=limit
         )
 
-    async def find_many(self, agent: str, keys: Collection[str]) -> dict[str, Any]:
+    async def find_many(self, agent: str, keys: Collection[str]) -> dict[Any, Any]:
         """The values of those keys that are stored, in the order given, from one snapshot."""
         return await greenlet_spawn(self._sync.find_many, agent, keys)
 
@@ -62,7 +62,7 @@ class AsyncStateRepository(Face[State]):
         """Stores a value. `None` is one."""
         return await greenlet_spawn(self._sync.set, agent, key, value)
 
-    async def set_many(self, agent: str, mapping: Mapping[str, Any]) -> None:
+    async def set_many(self, agent: str, mapping: Mapping[Any, Any]) -> None:
         """Stores all the values or none."""
         return await greenlet_spawn(self._sync.set_many, agent, mapping)
 

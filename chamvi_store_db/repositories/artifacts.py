@@ -17,11 +17,12 @@ class Artifacts(Repository, ArtifactRepository):
 
     def save(self, artifact: Artifact, data: Bytes) -> Artifact:
         """Inserts, or replaces the content of the same run's artifact. Returns what is stored."""
-        if row := self._save(artifact_row(artifact, data)):
-            return to_artifact(row)
+        row = artifact_row(artifact, data)
+        if stored := self._save(row):
+            return to_artifact(stored)
         raise InvalidRunStateError(
-            f"artifact {quoted(artifact.id)} belongs to another run, expected run {quoted(artifact.run_id)}",
-            run_id=artifact.run_id,
+            f"artifact {quoted(row['id'])} belongs to another run, expected run {quoted(row['run_id'])}",
+            run_id=row["run_id"],
         )
 
     def find_one(self, id: str) -> Artifact | None:
@@ -31,6 +32,12 @@ class Artifacts(Repository, ArtifactRepository):
     def find(self, run_id: str) -> list[Artifact]:
         """The run's artifacts by `created_at`, then id."""
         return [to_artifact(row) for row in self._list(limits.lookup(run_id, "run_id", limits.ID))]
+
+    def find_one_or_fail(self, id: str) -> Artifact:
+        return super().find_one_or_fail(limits.spelling(id, "id"))
+
+    def find_or_fail(self, run_id: str) -> list[Artifact]:
+        return super().find_or_fail(limits.spelling(run_id, "run_id"))
 
     def read(self, id: str) -> bytes | None:
         """The bytes, which no other call loads."""

@@ -23,6 +23,9 @@ class Effects(Repository, EffectRepository):
         text = self._get(limits.lookup(key, "key", limits.KEY))
         return None if text is None else Effect(values.decode(text))
 
+    def find_one_or_fail(self, key: str) -> Effect:
+        return super().find_one_or_fail(limits.spelling(key, "key"))
+
     @abstractmethod
     def _save(self, row: EffectRow) -> None: ...
 

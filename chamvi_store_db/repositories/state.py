@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from chamvi_store_db import limits, values
+from chamvi_store_db.errors import invalid
 from chamvi_store_db.protocols import StateRepository
 from chamvi_store_db.records.data import Document, StateEntry
 from chamvi_store_db.repositories.base import Repository
@@ -19,18 +20,33 @@ def _agent(agent: object) -> str | None:
     return limits.lookup(agent, "agent", limits.AGENT)
 
 
+class _ByText(dict[Any, Any]):
+    """Its keys are text, as stored. The UUID or integer that the caller gave finds its value too."""
+
+    def __getitem__(self, key: object) -> Any:
+        return super().__getitem__(limits.spelled(key))
+
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(limits.spelled(key))
+
+    def get(self, key: object, default: Any = None, /) -> Any:
+        return super().get(limits.spelled(key), default)
+
+
 class State(Repository, StateRepository):
     def set(self, agent: str, key: str, value: Any) -> None:
         """Stores a value. `None` is one."""
         agent, key = limits.text(agent, "agent", limits.AGENT), limits.identifier(key, "key", limits.KEY)
         self._set(agent, key, values.encode(value, "value"))
 
-    def set_many(self, agent: str, mapping: Mapping[str, Any]) -> None:
+    def set_many(self, agent: str, mapping: Mapping[Any, Any]) -> None:
         """Stores all the values or none."""
         agent, size = limits.text(agent, "agent", limits.AGENT), 0
         texts: dict[str, str] = {}
         for index, (key, value) in enumerate(limits.mapping(mapping, "mapping").items()):
             key = limits.identifier(key, "key", limits.KEY)
+            if key in texts:
+                raise invalid("mapping", "has two keys with the same text")
             texts[key] = values.encode(value, f"mapping.values()[{index}]")
             size = limits.call_size((key, texts[key]), "mapping", size)
         if texts:
@@ -43,11 +59,16 @@ class State(Repository, StateRepository):
         text = self._get(_agent(agent), limits.lookup(key, "key", limits.KEY))
         return default if text is None else values.decode(text)
 
-    def find_many(self, agent: str, keys: Collection[str]) -> dict[str, Any]:
+    def find_one_or_fail(self, agent: str, key: str) -> Any:
+        return super().find_one_or_fail(agent, limits.spelling(key, "key"))
+
+    def find_many(self, agent: str, keys: Collection[str]) -> dict[Any, Any]:
         """The values of those keys that are stored, in the order given, from one snapshot."""
+        keys = list(limits.several(keys, "keys"))
         wanted = limits.lookups(keys, "keys", limits.KEY)
         texts: dict[str, values.Text] = dict(self._get_many(_agent(agent), wanted))
-        return {key: values.decode(texts[key]) for key in wanted if key in texts}
+        found = {key: values.decode(texts[key]) for key in wanted if key in texts}
+        return found if set(map(type, keys)) <= {str} else _ByText(found)
 
     def find(self, agent: str, *, limit: int | None = None, offset: int = 0) -> list[StateEntry]:
         """The agent's entries, by key."""

@@ -9,7 +9,7 @@ import re
 import typing
 from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Final, NamedTuple, TypeVar
 
 from chamvi_store_db import limits, values
 from chamvi_store_db.errors import invalid
@@ -18,6 +18,21 @@ from chamvi_store_db.records.runs import Trigger
 T = TypeVar("T")
 Write = Callable[[Any, str], Any]
 Read = Callable[[Any], Any] | None
+
+# The text fields, in any record, in which a UUID or an integer means its text.
+_IDS: Final = frozenset(
+    {
+        "id",
+        "run_id",
+        "approval_id",
+        "tool_call_id",
+        "idempotency_key",
+        "concurrency_key",
+        "address",
+        "slot",
+        "artifacts",
+    }
+)
 
 
 class _Field(NamedTuple):
@@ -75,16 +90,27 @@ def _layout(kind: type) -> list[_Field]:
         default = None if field.default is dataclasses.MISSING else field.default
         optional = field.default is None
         annotation = typing.get_args(field.type)[0] if optional else field.type
-        layout.append(_Field(field.name, key, optional, default, *_converters(annotation)))
+        layout.append(
+            _Field(field.name, key, optional, default, *_converters(annotation, field.name in _IDS))
+        )
     return layout
 
 
-def _converters(annotation: Any) -> tuple[Write, Read]:
+def _id(value: object, field: str) -> str:
+    """Text is stored whatever it holds, as JSON allows."""
+    return (
+        limits.string(value, field) if isinstance(value, str) else limits.identifier(value, field, limits.KEY)
+    )
+
+
+def _converters(annotation: Any, is_id: bool) -> tuple[Write, Read]:
+    if is_id and annotation is str:
+        return _id, None
     if annotation in _SCALARS:
         return _SCALARS[annotation]
     if typing.get_origin(annotation) is not list:
         return functools.partial(_write, annotation), functools.partial(_read, annotation)
-    write, read = _converters(typing.get_args(annotation)[0])
+    write, read = _converters(typing.get_args(annotation)[0], is_id)
 
     def write_all(items: object, field: str) -> list[Any]:
         if not isinstance(items, list | tuple):

@@ -6,6 +6,7 @@ import pytest
 from sqlalchemy.exc import IntegrityError
 
 from chamvi_store_db import (
+    ArtifactNotFoundError,
     CheckpointConversation,
     ConversationBinding,
     InvalidRunStateError,
@@ -46,7 +47,13 @@ def test_a_bad_step_is_named_by_its_place(any_store):
     any_store.queue.enqueue(make_run())
     (run,) = any_store.queue.claim_next("worker", TTL)
     with pytest.raises(ValidationError, match=r"steps\[1\]\.output\.x"):
-        any_store.queue.record_progress(run, steps=[make_step(), make_step(output={"x": b""})])
+        any_store.queue.record_progress(run, steps=[make_step(), make_step(output={"x": object()})])
+
+
+def test_an_absent_artifact_is_named_by_the_text_of_its_id(any_store):
+    with pytest.raises(ArtifactNotFoundError, match="'7'") as caught:
+        any_store.artifacts.find_one_or_fail(7)
+    assert caught.value.artifact_id == "7"
 
 
 def test_an_unmigrated_schema_says_to_name_it(engine):

@@ -10,6 +10,7 @@ import pytest
 
 from chamvi_store_db import Claim, Document, IdempotencyClaim, RunStatus, StateEntry, ValidationError
 from chamvi_store_db.testing.contract.base import Cases, each
+from chamvi_store_db.testing.contract.ids import IdCases
 from chamvi_store_db.testing.contract.samples import (
     AGENT,
     TICK,
@@ -110,7 +111,7 @@ def wide(length: int) -> str:
     return "".join(chr(random.randrange(0x20000, 0x2A6D0)) for _ in range(length))
 
 
-class LimitCases(Cases):
+class LimitCases(IdCases):
     @pytest.mark.parametrize("name", TEXTS)
     def test_an_identifier_is_clean_text_within_its_limit(self, name: str) -> None:
         most, write = TEXTS[name]

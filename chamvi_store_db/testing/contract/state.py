@@ -1,5 +1,6 @@
 """`state`, with its documents."""
 
+from math import inf, nan
 from typing import Any
 
 import pytest
@@ -14,7 +15,14 @@ EQUAL: list[list[Any]] = [
     [0, 0.0, -0.0],
     [2**70, float(2**70)],
     [{"a": 1, "b": [2]}, {"b": [2.0], "a": 1}],
-    [["a", "b"], ("a", "b")],
+    [["a", "b"], ("a", "b"), {"b", "a"}],
+    [b"a", bytearray(b"a"), memoryview(b"a")],
+    [{"a": b"a", "b": 1}, {"b": 1.0, "a": b"a"}],
+    [nan, -nan],
+    *(
+        [value]
+        for value in (b"", inf, -inf, "NaN", "YQ==", [0.0, "YQ=="], {"$bytes": "YQ=="}, {"$float": "NaN"})
+    ),
     *([value] for value in (True, False, None, "1", "", "null", 1.5, 2**70 + 1, "a", "A", "a\0", "\ud83d")),
     *([value] for value in ([], {}, ["a"], ["b", "a"], ["a", "a"], [1], [True], {"a": 1}, {"a": None})),
 ]
@@ -63,7 +71,9 @@ class StateCases(Cases):
     def test_set_many_inserts_and_replaces(self) -> None:
         set_many, find_many = self.extra("state.set_many"), self.extra("state.find_many")
         self.state.set(AGENT, "NULL", "old")
-        mapping = {key: [key, "\0"] for key in ["NULL", '"', "\\", "{a,b}", *SHUFFLED]} | {"none": None}
+        mapping = {key: [key, "\0", b"\xff"] for key in ["NULL", '"', "\\", "{a,b}", *SHUFFLED]} | {
+            "none": None
+        }
         set_many(AGENT, mapping)
         set_many(AGENT, {})
         assert find_many(AGENT, mapping.keys()) == mapping
@@ -71,7 +81,8 @@ class StateCases(Cases):
     def test_set_many_writes_all_or_nothing(self) -> None:
         set_many = self.extra("state.set_many")
         self.rejects(
-            lambda bad: set_many(AGENT, {"a": 1, **bad, "z": 2}), [{"k": b"x"}, {"k\0": 1}, {1.0: 1}]
+            lambda bad: set_many(AGENT, {"a": 1, **bad, "z": 2}),
+            [{"k": object()}, {"k\0": 1}, {1.0: 1}, {1: 1, "1": 2}],
         )
 
     def test_a_document_is_replaced_whole_and_deleted_in_one_collection(self) -> None:
@@ -105,6 +116,10 @@ class StateCases(Cases):
             for value in group.values():
                 assert self._matches({"t": value}) == list(group), ascii(value)
 
+    def test_a_filter_finds_a_plain_field_beside_bytes(self) -> None:
+        self._put({"id": {"n": 1.0, "in": {"b": 1, "a": 2}, "data": b"x"}})
+        assert self._matches({"n": 1, "in": {"a": 2, "b": 1}}) == ["id"]
+
     def test_a_filter_needs_all_its_fields_at_the_top_level(self) -> None:
         self._put({"both": {"a": 1, "b": 2}, "one": {"a": 1}, "swapped": {"a": 2, "b": 1}})
         self._put({"nested": {"in": {"a": 1, "b": 2}}})
@@ -113,6 +128,7 @@ class StateCases(Cases):
     def test_a_filter_tells_null_from_missing_and_matches_only_objects(self) -> None:
         documents = {
             "absent": {},
+            "bytes": b"t",
             "list": ["t"],
             "none": None,
             "null": {"t": None},
@@ -138,4 +154,4 @@ class StateCases(Cases):
 
     def test_a_filter_with_no_json_form_is_refused(self) -> None:
         with pytest.raises(ValidationError, match="score"):
-            self._matches({"score": float("nan")})
+            self._matches({"score": [MISSING]})
