@@ -136,11 +136,9 @@ def _restored(dumped: Any, exact: Any, *, fill: bool) -> Any:
         elif dumped is None or kind is list or kind is dict:
             exact = simplify(exact)
     if dumped is None:
-        return exact if type(exact) is float and not math.isfinite(exact) else None
+        return exact if isinstance(exact, float) and _is_lost_in_json(exact) else None
     if kind is list and isinstance(exact, list) and len(exact) == len(dumped):
-        if type(exact) is Unordered and any(
-            type(each) is float and not math.isfinite(each) for each in exact
-        ):
+        if type(exact) is Unordered and any(map(_is_lost_in_json, exact)):
             return Unordered(map(_leaves_dumped, exact))  # the two dumps may differ in order
         return [_restored(child, other, fill=fill) for child, other in zip(dumped, exact, strict=True)]
     if kind is dict and type(exact) is dict:
@@ -152,6 +150,13 @@ def _restored(dumped: Any, exact: Any, *, fill: bool) -> Any:
         if fill and dumped.keys() < exact.keys():
             return {key: dumped[key] if key in dumped else _leaves_dumped(exact[key]) for key in exact}
     return dumped
+
+
+def _is_lost_in_json(member: Any) -> bool:
+    """Whether a member of a set is, or holds, NaN, an infinity or a secret."""
+    if isinstance(member, tuple | frozenset):
+        return any(map(_is_lost_in_json, member))
+    return not math.isfinite(member) if isinstance(member, float) else is_secret(member)
 
 
 def _tidied(source: Any, dumped: Any, nones: Nones, polymorphic: bool) -> Any:

@@ -342,6 +342,10 @@ UPLOAD = {"Data": b"\xff", "url": "https://example.com/", "day": 2026, "head": b
         (Of[list[float | None]](value=[None, -inf]), [None, -inf]),
         (Holder(value={1: (nan, None, Box(inf))}), {"1": [nan, None, {"part": inf}]}),
         (Holder(value={nan, 2, 1}), [1, 2, nan]),
+        (
+            Holder(value={(n, inf if n % 2 else None) for n in range(40)}),
+            [[n, inf if n % 2 else None] for n in range(40)],
+        ),
         (Of[set[Frozen]](value={Frozen(value=nan)}), [{"value": nan}]),
         (Of[set[str]](value=set("hgfedcba")), list("abcdefgh")),
         (Of[Annotated[set[int], PlainSerializer(lambda s: sorted(s)[::-1])]](value={1, 2}), [2, 1]),
