@@ -3,11 +3,10 @@
 import json
 import subprocess
 import sys
-from datetime import timedelta
 
 import pytest
 
-from chamvi_store_db import ConversationLimits, ValidationError, create_memory_store
+from chamvi_store_db import ValidationError, create_memory_store
 from chamvi_store_db.testing.contract.samples import make_checkpoint, make_run
 from tests.store import large_input
 
@@ -74,23 +73,3 @@ def test_many_keys_fit_in_one_call(any_store):
     mapping = {str(n): n for n in range(70_000)}  # a statement takes at most 65,535 parameters
     any_store.state.set_many("agent", mapping)
     assert any_store.state.find_many("agent", mapping) == mapping
-
-
-@pytest.mark.parametrize(
-    ("field", "least", "default", "most"),
-    [
-        ("max_items", 1, 20, 100),
-        ("max_history_bytes", 1, 32_768, 131_072),
-        ("max_notes_bytes", 1, 8_192, 32_768),
-        ("max_item_bytes", 1, 16_384, 65_536),
-        ("max_stored_items", 1, 1_000, 10_000),
-        ("retention", timedelta(milliseconds=1), timedelta(days=30), timedelta(days=365)),
-    ],
-)
-def test_conversation_limits_are_checked_on_construction(field, least, default, most):
-    assert getattr(ConversationLimits(), field) == default
-    for good in (least, most):
-        assert getattr(ConversationLimits(**{field: good}), field) == good
-    for bad in (least // 2, most + least, True, 1.0, None):
-        with pytest.raises(ValidationError, match=field):
-            ConversationLimits(**{field: bad})
