@@ -9,12 +9,16 @@ from typing import Annotated, Any, ClassVar
 from sqlalchemy import (
     JSON,
     BigInteger,
+    CheckConstraint,
+    Computed,
     DateTime,
     ForeignKey,
     Identity,
     Index,
     LargeBinary,
     MetaData,
+    Sequence,
+    SmallInteger,
     String,
     Text,
     text,
@@ -44,16 +48,20 @@ Serial = Annotated[int, mapped_column(BigInteger, Identity(), primary_key=True)]
 Json = Annotated[Any, mapped_column(JSON(none_as_null=True), nullable=False)]
 OptionalJson = Annotated[Any, mapped_column(JSON(none_as_null=True), nullable=True)]
 
-# The runs that `claim_next` walks in order: those with no time set, and those with one.
-READY = "status IN ('queued', 'running', 'interrupted') AND available_at IS NULL AND NOT in_backlog"
-TIMED = (
-    "status IN ('queued', 'running', 'waiting', 'interrupted') AND available_at IS NOT NULL"
-    " AND NOT in_backlog"
+ARRIVALS = Sequence("chamvi_runs_arrival_seq", metadata=metadata)
+_UNFINISHED = "status IN ('queued', 'running', 'waiting', 'interrupted')"
+_DUE_AT = (
+    f"CASE WHEN {_UNFINISHED} AND (concurrency_key IS NULL OR key_place = 'first')"
+    " AND (status <> 'waiting' OR available_at IS NOT NULL)"
+    " THEN coalesce(greatest(available_at, least(claim_floor, claim_expires_at)), ready_at) END"
 )
 
 
-def _partial(name: str, *columns: Any, where: str, unique: bool = False) -> Index:
-    return Index(f"ix_chamvi_{name}", *columns, postgresql_where=text(where), unique=unique)
+def _partial(name: str, *columns: Any, where: str, **options: Any) -> Index:
+    return Index(f"ix_chamvi_{name}", *columns, postgresql_where=text(where), **options)
+
+
+_GIN: dict[str, Any] = {"postgresql_using": "gin", "postgresql_with": {"fastupdate": "off"}}
 
 
 def _where_set(table: str, column: str) -> Index:
@@ -106,12 +114,45 @@ class RunModel(Base):
     attempts: Mapped[int]
     approval_id: Mapped[Name | None]
     """A copy of `waiting.approvalId`: no statement looks inside a JSON value."""
-    holds_key: Mapped[bool]
-    """`claim_next` gave this run its concurrency key, and the run is still active."""
-    in_backlog: Mapped[bool]
-    """Queued behind an active run or a long line, so `claim_next` finds it by key and not by age."""
+    priority: Mapped[int] = mapped_column(SmallInteger, server_default="0")
+    labels: Mapped[OptionalJson]
+    label_digests: Mapped[list[bytes] | None]
+    """A digest of each label with its value: what `runs.find` compares."""
+    parent_id: Mapped[Id | None]
+    """A copy of `trigger.parent.runId`."""
+    is_child: Mapped[bool] = mapped_column(server_default="false")
+    """Whether `trigger.parent.kind` is "child", and not a hand-off."""
+    attachment_ids: Mapped[list[str] | None]
+    wait_artifact_ids: Mapped[list[str] | None]
+    """The artifacts that the trigger, and that the wait or its options, name. Retention spares them."""
+    option_digests: Mapped[list[bytes] | None]
+    """A digest of the id of each of the wait's options."""
+    arrival: Mapped[int] = mapped_column(BigInteger, server_default=ARRIVALS.next_value())
+    """The store's own order. A run gets a new number when it goes back to `queued`."""
+    ready_at: Mapped[datetime]
+    """`created_at`, or the moment of storing if that was earlier."""
+    key_place: Mapped[str | None] = mapped_column(String(8, collation="C"))
+    """Of an unfinished run with a concurrency key: `first` in line, `behind`, or queued for `later`."""
+    claim_floor: Mapped[datetime | None]
+    """An earlier end of the lease. It moves up only when less than half a lease is left before it."""
+    claim_lapsed: Mapped[bool] = mapped_column(server_default="false")
+    """A count for the agent's limit found the claim expired, so it needs room before it is renewed."""
+    wait_id: Mapped[int | None] = mapped_column(BigInteger)
+    """Tells the present `queue.pause_for` from earlier ones."""
+    waits_left: Mapped[int | None]
+    """How many of the runs that it named have yet to end."""
+    awaited: Mapped[bool] = mapped_column(server_default="false")
+    """Some `queue.pause_for` has named this run."""
+    retries: Mapped[int] = mapped_column(server_default="0")
+    """How often `queue.retry` has queued it again."""
+    timed: Mapped[bool] = mapped_column(
+        Computed("available_at IS NOT NULL OR claim_owner IS NOT NULL", persisted=True)
+    )
+    """Whether `due_at` must come first. Otherwise it is only an order, and no clock holds the run back."""
+    due_at: Mapped[datetime | None] = mapped_column(Computed(_DUE_AT, persisted=True))
+    """When `claim_next` may first take the run. NULL if it has ended, is blocked, or waits for ever."""
 
-    # No index names `updated_at`, the claim or `attempts`, so heartbeats and turns are HOT updates.
+    # No index names `updated_at`, the claim or `attempts`, so most heartbeats and turns are HOT updates.
     __table_args__ = (
         Index("ix_chamvi_runs_by_status", "status", "created_at", "id"),
         Index("ix_chamvi_runs_by_agent", "agent", "status", "created_at", "id"),
@@ -123,27 +164,68 @@ class RunModel(Base):
             "id",
             where="concurrency_key IS NOT NULL",
         ),
-        _partial("runs_ready", "created_at", "id", where=READY),
-        _partial("runs_ready_by_agent", "agent", "created_at", "id", where=READY),
-        _partial("runs_timed", "available_at", "id", where=TIMED),
-        _partial("runs_timed_by_agent", "agent", "available_at", "id", where=TIMED),
-        # The line for each key: its active runs, then its queued ones by age.
+        _partial("runs_by_parent", "parent_id", "status", "created_at", "id", where="parent_id IS NOT NULL"),
+        _partial("runs_label_digests", "label_digests", where="label_digests IS NOT NULL", **_GIN),
+        _partial("runs_due", "agent", "priority", "timed", "due_at", "arrival", where="due_at IS NOT NULL"),
         _partial(
             "runs_line",
             "agent",
             "concurrency_key",
+            "key_place",
             text("(status = 'queued')"),
-            "created_at",
-            "id",
-            where="concurrency_key IS NOT NULL AND status IN ('queued', 'running', 'waiting', 'interrupted')",
+            "arrival",
+            where="key_place IS NOT NULL",
         ),
-        _partial("runs_backlog", "agent", "concurrency_key", where="in_backlog"),
-        _partial("runs_key_holder", "agent", "concurrency_key", where="holds_key", unique=True),
+        _partial("runs_key_holder", "concurrency_key", "agent", where="key_place = 'first'", unique=True),
+        _partial("runs_later", "available_at", where="key_place = 'later'"),
+        _partial(
+            "runs_artifacts",
+            text("(attachment_ids || wait_artifact_ids)"),
+            where=f"(attachment_ids || wait_artifact_ids) IS NOT NULL AND {_UNFINISHED}",
+            **_GIN,
+        ),
         _partial(
             "runs_finished", "finished_at", "id", where="status IN ('completed', 'failed', 'cancelled')"
         ),
         _where_set("runs", "conversation_scope_id"),
+        CheckConstraint(
+            "status = ANY ('{queued,running,waiting,interrupted,completed,failed,cancelled}'::text[])",
+            name="ck_chamvi_runs_status",
+        ),
+        CheckConstraint("key_place <> 'later' OR available_at IS NOT NULL", name="ck_chamvi_runs_later"),
     )
+
+
+class KeyLineModel(Base):
+    """The mutex of a concurrency key that has unfinished runs. Whoever moves its line writes this first."""
+
+    __tablename__ = "chamvi_key_lines"
+
+    agent: Mapped[Agent] = mapped_column(primary_key=True)
+    concurrency_key: Mapped[Name] = mapped_column(primary_key=True)
+    locked_by: Mapped[int] = mapped_column(BigInteger)
+    """A random number, by which a call's later statements know the rows that its first one locked."""
+
+
+class RunWaitModel(Base):
+    """A run that a `queue.pause_for` has named."""
+
+    __tablename__ = "chamvi_run_waits"
+
+    waiter_id: Mapped[Id] = mapped_column(ForeignKey("chamvi_runs.id", ondelete="CASCADE"), primary_key=True)
+    awaited_id: Mapped[Id] = mapped_column(primary_key=True, index=True)
+    wait_id: Mapped[int] = mapped_column(BigInteger)
+    pending: Mapped[bool]
+    """It is still counted in the waiter's `waits_left`."""
+
+
+class AgentLimitModel(Base):
+    __tablename__ = "chamvi_agent_limits"
+
+    agent: Mapped[Agent] = mapped_column(primary_key=True)
+    running: Mapped[int]
+    locked_by: Mapped[int] = mapped_column(BigInteger)
+    """As in `KeyLineModel`."""
 
 
 class StepModel(Base):
@@ -159,8 +241,13 @@ class StepModel(Base):
     error: Mapped[OptionalJson]
     started_at: Mapped[datetime]
     finished_at: Mapped[datetime]
+    usage: Mapped[OptionalJson]
+    key: Mapped[Name | None]
 
-    __table_args__ = (Index(None, "run_id", "step_index"),)
+    __table_args__ = (
+        Index(None, "run_id", "seq"),
+        _partial("steps_run_id_key", "run_id", "key", where="key IS NOT NULL", unique=True),
+    )
 
 
 class CheckpointModel(Base):
@@ -245,7 +332,7 @@ class DocumentModel(Base):
     field_names: Mapped[list[bytes] | None]
     """A digest of each top-level field's name. NULL when the document is not an object."""
 
-    __table_args__ = (Index(None, "fields", postgresql_using="gin", postgresql_with={"fastupdate": "off"}),)
+    __table_args__ = (Index(None, "fields", **_GIN),)
 
 
 class ArtifactModel(Base):

@@ -9,7 +9,6 @@ from chamvi_store_db.repositories.agent_revisions import AgentRevisions
 
 class AsyncAgentRevisionRepository(Face[AgentRevisions]):
     async def delete(self, agent: str) -> None:
-
         return await greenlet_spawn(self._sync.delete, agent)
 
     async def find(self) -> list[AgentRevision]:
@@ -17,15 +16,12 @@ class AsyncAgentRevisionRepository(Face[AgentRevisions]):
         return await greenlet_spawn(self._sync.find)
 
     async def find_one(self, agent: str) -> AgentRevision | None:
-
         return await greenlet_spawn(self._sync.find_one, agent)
 
     async def find_one_or_fail(self, agent: str) -> AgentRevision:
-
         return await greenlet_spawn(self._sync.find_one_or_fail, agent)
 
     async def find_or_fail(self) -> list[AgentRevision]:
-
         return await greenlet_spawn(self._sync.find_or_fail)
 
     async def save(self, revision: AgentRevision) -> None:

@@ -14,15 +14,12 @@ class AsyncArtifactRepository(Face[Artifacts]):
         return await greenlet_spawn(self._sync.find, run_id)
 
     async def find_one(self, id: str) -> Artifact | None:
-
         return await greenlet_spawn(self._sync.find_one, id)
 
     async def find_one_or_fail(self, id: str) -> Artifact:
-
         return await greenlet_spawn(self._sync.find_one_or_fail, id)
 
     async def find_or_fail(self, run_id: str) -> list[Artifact]:
-
         return await greenlet_spawn(self._sync.find_or_fail, run_id)
 
     async def insert(self, artifact: Artifact, data: Bytes) -> bool:

@@ -3,17 +3,16 @@
 from sqlalchemy.util import greenlet_spawn
 
 from chamvi_store_db.asyncio.bridge import Face
+from chamvi_store_db.limits import Id
 from chamvi_store_db.records.runs import Checkpoint, CheckpointAppend
 from chamvi_store_db.repositories.checkpoints import Checkpoints
 
 
 class AsyncCheckpointRepository(Face[Checkpoints]):
-    async def find_one(self, run_id: str) -> Checkpoint | None:
-
+    async def find_one(self, run_id: Id) -> Checkpoint | None:
         return await greenlet_spawn(self._sync.find_one, run_id)
 
     async def find_one_or_fail(self, run_id: str) -> Checkpoint:
-
         return await greenlet_spawn(self._sync.find_one_or_fail, run_id)
 
     async def save(self, checkpoint: Checkpoint | CheckpointAppend) -> None:

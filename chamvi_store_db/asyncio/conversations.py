@@ -68,7 +68,6 @@ class AsyncConversationRepository(Face[Conversations]):
     async def find_items_or_fail(
         self, scope: ConversationScope, *, limit: int, offset: int = 0
     ) -> Page[ConversationItem]:
-
         return await greenlet_spawn(self._sync.find_items_or_fail, scope, limit=limit, offset=offset)
 
     async def find_notes(
@@ -80,23 +79,18 @@ class AsyncConversationRepository(Face[Conversations]):
     async def find_notes_or_fail(
         self, scope: ConversationScope, *, limit: int, offset: int = 0
     ) -> Page[ConversationNote]:
-
         return await greenlet_spawn(self._sync.find_notes_or_fail, scope, limit=limit, offset=offset)
 
     async def find_one(self, identity: ConversationIdentity) -> ConversationScope | None:
-
         return await greenlet_spawn(self._sync.find_one, identity)
 
     async def find_one_note(self, scope: ConversationScope, key: str) -> ConversationNote | None:
-
         return await greenlet_spawn(self._sync.find_one_note, scope, key)
 
     async def find_one_note_or_fail(self, scope: ConversationScope, key: str) -> ConversationNote:
-
         return await greenlet_spawn(self._sync.find_one_note_or_fail, scope, key)
 
     async def find_one_or_fail(self, identity: ConversationIdentity) -> ConversationScope:
-
         return await greenlet_spawn(self._sync.find_one_or_fail, identity)
 
     async def pending_emits(self, scope: ConversationScope, run_id: str) -> list[ConversationItem]:

@@ -11,11 +11,9 @@ from chamvi_store_db.repositories.effects import Effects
 
 class AsyncEffectRepository(Face[Effects]):
     async def find_one(self, key: str) -> Effect | None:
-
         return await greenlet_spawn(self._sync.find_one, key)
 
     async def find_one_or_fail(self, key: str) -> Effect:
-
         return await greenlet_spawn(self._sync.find_one_or_fail, key)
 
     async def insert(self, key: str, result: Any, *, run_id: str | None = None) -> bool:

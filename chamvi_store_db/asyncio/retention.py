@@ -5,17 +5,18 @@ from datetime import datetime
 from sqlalchemy.util import greenlet_spawn
 
 from chamvi_store_db.asyncio.bridge import Face
+from chamvi_store_db.limits import Id
 from chamvi_store_db.records.conversations import ConversationIdentity
 from chamvi_store_db.repositories.retention import Retention
 
 
 class AsyncRetention(Face[Retention]):
-    async def delete_run(self, id: str) -> bool:
+    async def delete_run(self, id: Id) -> bool:
         """Deletes a finished run, all that is its own and the keys that name it. `False` if unknown."""
         return await greenlet_spawn(self._sync.delete_run, id)
 
     async def erase_conversation(self, identity: ConversationIdentity) -> int:
-        """Erases a chat, its identity and the runs bound to it, all or nothing. Returns how many runs.
+        """Erases a chat, its identity, its runs and their children, all or nothing. Returns how many runs.
 
         An unfinished run is an `InvalidRunStateError` whose `run_id` says what to cancel.
         """
@@ -26,6 +27,6 @@ class AsyncRetention(Face[Retention]):
     ) -> int:
         """Deletes the runs that ended before then, with all that is theirs, in short batches.
 
-        Spares a run that a live idempotency key names, or that holds a conversation's turn.
+        Spares a run that an unfinished run, a live idempotency key, a turn or a foreign key still needs.
         """
         return await greenlet_spawn(self._sync.purge_finished, before, agent=agent, dry_run=dry_run)

@@ -15,11 +15,9 @@ from chamvi_store_db.repositories.state import State
 
 class AsyncStateRepository(Face[State]):
     async def delete(self, agent: str, key: str) -> None:
-
         return await greenlet_spawn(self._sync.delete, agent, key)
 
     async def delete_document(self, agent: str, collection: str, id: str) -> None:
-
         return await greenlet_spawn(self._sync.delete_document, agent, collection, id)
 
     async def find(self, agent: str, *, limit: int | None = None, offset: int = 0) -> list[StateEntry]:
@@ -35,7 +33,6 @@ class AsyncStateRepository(Face[State]):
     async def find_documents_or_fail(
         self, agent: str, collection: str, *, where: Mapping[str, Any] | None = None, limit: int | None = None
     ) -> list[Document]:
-
         return await greenlet_spawn(
             self._sync.find_documents_or_fail, agent, collection, where=where, limit=limit
         )
@@ -45,17 +42,14 @@ class AsyncStateRepository(Face[State]):
         return await greenlet_spawn(self._sync.find_many, agent, keys)
 
     async def find_one(self, agent: str, key: str, default: Any = None) -> Any:
-
         return await greenlet_spawn(self._sync.find_one, agent, key, default)
 
     async def find_one_or_fail(self, agent: str, key: str) -> Any:
-
         return await greenlet_spawn(self._sync.find_one_or_fail, agent, key)
 
     async def find_or_fail(
         self, agent: str, *, limit: int | None = None, offset: int = 0
     ) -> list[StateEntry]:
-
         return await greenlet_spawn(self._sync.find_or_fail, agent, limit=limit, offset=offset)
 
     async def set(self, agent: str, key: str, value: Any) -> None:

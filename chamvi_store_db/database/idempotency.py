@@ -22,7 +22,7 @@ def claim_key(*where: Sql) -> tuple[CTE, CTE]:
     Neither has a row if the winner committed after this statement's snapshot. Then run it again: by
     that time the key is visible, or it has been purged and can be won.
     """
-    live = select(KEYS.c.run_id).where(*live_row(KEYS, "digest")).cte("live")
+    live = select(KEYS.c.run_id).where(*live_row(KEYS, "digest")).cte("live").prefix_with("MATERIALIZED")
     return live, take_over(KEYS, ~select(live).exists(), *where).returning(KEYS.c.run_id).cte("won")
 
 

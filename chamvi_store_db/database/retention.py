@@ -1,58 +1,94 @@
-"""`retention` on PostgreSQL."""
+"""`retention` on PostgreSQL. Only finished runs are deleted, so no line moves and no waiter needs waking."""
 
+from collections.abc import Iterator
+from contextlib import nullcontext
 from datetime import datetime
-from functools import partial
 from typing import Any, Final
 
-from sqlalchemy import delete, func, select, tuple_
+from sqlalchemy import FromClause, Text, and_, cast, collate, delete, func, or_, select, true, tuple_
+from sqlalchemy.dialects.postgresql import array
+from sqlalchemy.exc import IntegrityError
 
 from chamvi_store_db.database.base import DatabaseRepository
 from chamvi_store_db.database.conversations.locked_chat import DatabaseChatTable
-from chamvi_store_db.database.execution.executor import Executor, Params
+from chamvi_store_db.database.execution.executor import Executor
 from chamvi_store_db.database.execution.statements import Statement, read, variants, write
+from chamvi_store_db.database.foreign_keys import Reference, is_referred_to, references
+from chamvi_store_db.database.runs import families
 from chamvi_store_db.database.sql import (
     ARTIFACTS,
     CHATS,
     EFFECTS,
+    IDS,
     KEYS,
     NOW,
     RUNS,
+    WAITS,
     Sql,
     among,
     array_of,
-    array_param,
+    each,
+    found,
     matches,
     param,
     readable,
     time_param,
     unindexed,
 )
-from chamvi_store_db.records.runs import TERMINAL
+from chamvi_store_db.records.runs import TERMINAL, UNFINISHED
 from chamvi_store_db.repositories.retention import Retention
 from chamvi_store_db.rows.times import utc
 
 _BATCH: Final = 200
-_IDS: Final = array_param(RUNS.c.id, "ids")
+_BEFORE: Final = time_param("before")
 
 
-@variants()
-def _next_batch(dated: bool, by_agent: bool, started: bool, dry_run: bool) -> Any:
+@variants(reads=True)
+def _next_batch(dated: bool, by_agent: bool, started: bool) -> Any:
     """Walks `ix_chamvi_runs_finished` with a cursor, so that a run that is spared is met only once."""
-    run, before = RUNS.c, time_param("before")
+    run = RUNS.c
     where: list[Sql] = [run.status.in_(TERMINAL)]
-    where += [run.finished_at < before] if dated else [run.finished_at.is_(None), run.updated_at < before]
+    where += [run.finished_at < _BEFORE] if dated else [run.finished_at.is_(None), run.updated_at < _BEFORE]
     if by_agent:
         where.append(unindexed(run.agent == param(run.agent)))
     if started:
         last = tuple_(param(run.finished_at), param(run.id))
         where.append(tuple_(run.finished_at, run.id) > last if dated else run.id > param(run.id))
-    query = (
+    return (
         select(run.id, readable(run.finished_at))
         .where(*where)
         .order_by(run.finished_at, run.id)
         .limit(_BATCH)
     )
-    return query if dry_run else query.with_for_update(skip_locked=True)
+
+
+def _is_unfinished(id: Sql) -> Sql:
+    other = RUNS.alias("other")
+    return found(
+        select(true())
+        .where(other.c.id == id, unindexed(other.c.status.in_(UNFINISHED)))
+        .correlate_except(other)
+    )
+
+
+def _is_needed(run: FromClause) -> Sql:
+    """Each part is one lookup for each run, where a join might scan a table."""
+    child, user = RUNS.alias("child"), RUNS.alias("holder")
+    wanted = array([collate(cast(ARTIFACTS.c.id, Text), "default")])
+    lists_it = (
+        user.c.attachment_ids.concat(user.c.wait_artifact_ids).contains(wanted),
+        user.c.status.in_(UNFINISHED),
+    )
+    in_use = select(func.count()).where(*lists_it).correlate_except(user).scalar_subquery() > 0
+    probes = {
+        KEYS: [KEYS.c.run_id == run.c.id, unindexed(KEYS.c.expires_at > NOW)],
+        CHATS: [CHATS.c.active_run_id == run.c.id],
+        child: [child.c.parent_id == run.c.id, unindexed(child.c.status.in_(UNFINISHED))],
+        WAITS: [WAITS.c.awaited_id == run.c.id, _is_unfinished(WAITS.c.waiter_id)],
+        ARTIFACTS: [ARTIFACTS.c.run_id == run.c.id, in_use],
+    }
+    parts = (found(select(true()).where(*where).correlate_except(table)) for table, where in probes.items())
+    return or_(and_(run.c.is_child, _is_unfinished(run.c.parent_id)), *parts)
 
 
 def _deletion(ids: Sql, *tables: Any) -> Any:
@@ -62,32 +98,31 @@ def _deletion(ids: Sql, *tables: Any) -> Any:
         delete(table).where(among(table.c.run_id, array_of(select(gone.c.id)))).cte(f"their_{table.name}")
         for table in (ARTIFACTS, EFFECTS, *tables)
     ]
-    return select(func.count().label("count")).select_from(gone).add_cte(*theirs)
+    return select(gone.c.id).add_cte(*theirs)
 
 
 @variants()
-def _purge(dry_run: bool) -> Any:
-    """Comes after the statement that locks the runs, to see the keys and turns that it waited for."""
-    id = func.unnest(_IDS).table_valued("id").render_derived("batch").c.id
-    named = select(KEYS.c.run_id).where(KEYS.c.run_id == id, unindexed(KEYS.c.expires_at > NOW))
-    owning = select(CHATS.c.id).where(CHATS.c.active_run_id == id)
-    # As subqueries with a limit these are one lookup for each run, where a join might scan a table.
-    free = array_of(
-        select(id).where(*(spare.limit(1).scalar_subquery().is_(None) for spare in (named, owning)))
+def _purge(keys: tuple[Reference, ...], dry_run: bool) -> Any:
+    """The lock passes over a run that is in use, and tests again one that was retried since it was listed."""
+    run = RUNS.alias("run")
+    is_old = and_(run.c.status.in_(TERMINAL), func.coalesce(run.c.finished_at, run.c.updated_at) < _BEFORE)
+    free = select(run.c.id).where(
+        unindexed(is_old), ~_is_needed(run), *(~is_referred_to(run, key) for key in keys)
     )
-    return select(func.cardinality(free).label("count")) if dry_run else _deletion(free)
+    free = free if dry_run else free.with_for_update(of=run, skip_locked=True)
+    ids = each(IDS, lambda id: free.where(run.c.id == id))
+    return ids if dry_run else _deletion(array_of(ids))
 
 
 def _lock(column: str) -> Any:
-    return (
-        select(RUNS.c.id, RUNS.c.status).where(*matches(RUNS, column)).order_by(RUNS.c.id).with_for_update()
-    )
+    found = select(RUNS.c.id).where(*matches(RUNS, column)).offset(0).subquery("found")
+    ids = array_of(select(found).order_by(found.c.id))
+    return each(ids, lambda id: select(RUNS.c.id, RUNS.c.status).where(RUNS.c.id == id).with_for_update())
 
 
-_LOCK_RUN = write(lambda: _lock("id"))
 _LOCK_BOUND_RUNS = write(lambda: _lock("conversation_scope_id"))
-_TURNS = read(lambda: select(CHATS.c.active_run_id, CHATS.c.id).where(among(CHATS.c.active_run_id, _IDS)))
-_DELETE = write(lambda: _deletion(_IDS, KEYS))
+_TURNS = read(lambda: select(CHATS.c.active_run_id, CHATS.c.id).where(among(CHATS.c.active_run_id, IDS)))
+_DELETE = write(lambda: _deletion(IDS, KEYS))
 
 
 class DatabaseRetention(DatabaseRepository, Retention):
@@ -95,34 +130,39 @@ class DatabaseRetention(DatabaseRepository, Retention):
         super().__init__(executor)
         self._chats = DatabaseChatTable(executor)
 
-    def _purge(self, before: datetime, agent: str | None, dry_run: bool) -> int:
-        total = 0
+    def _purge(self, before: datetime, agent: str | None, dry_run: bool) -> Iterator[list[str]]:
+        statement = _purge(references(self._executor), dry_run)
         for dated in (True, False):
-            cursor: dict[str, object] | None = {}
-            while cursor is not None:
-                statement = _next_batch(dated, agent is not None, bool(cursor), dry_run)
-                values = {"before": before, "agent": agent, **cursor}
-                purged, cursor = self._atomically(
-                    partial(type(self)._purge_batch, batch=(statement, values), dry_run=dry_run)
-                )
-                total += purged
-        return total
+            params: dict[str, object] = {"before": before, "agent": agent}
+            while runs := self._executor.run(_next_batch(dated, agent is not None, "id" in params), params):
+                yield self._purge_batch(statement, [id for id, _ in runs], before)
+                if len(runs) < _BATCH:
+                    break
+                params.update(id=runs[-1][0], finished_at=utc(runs[-1][1]))
 
-    def _purge_batch(
-        self, batch: tuple[Statement[Any], Params], dry_run: bool
-    ) -> tuple[int, dict[str, object] | None]:
-        """How many runs went, and the cursor for the next batch if there is one."""
-        runs = self._executor.run(*batch)
-        if not runs:
-            return 0, None
-        purged = self._executor.value(_purge(dry_run), {"ids": [run[0] for run in runs], "now": self._now()})
-        return purged, {"id": runs[-1][0], "finished_at": utc(runs[-1][1])} if len(runs) == _BATCH else None
+    def _purge_batch(self, statement: Statement[Any], ids: list[str], before: datetime) -> list[str]:
+        """If a constraint that `references` left out keeps a run, a search by halves finds which."""
+        executor = self._executor
+        try:
+            with nullcontext() if executor is executor.root else executor.transaction():
+                return [
+                    id
+                    for (id,) in executor.run(statement, {"ids": ids, "before": before, "now": self._now()})
+                ]
+        except IntegrityError:
+            halves = (ids[: len(ids) // 2], ids[len(ids) // 2 :]) if len(ids) > 1 else ()
+        return [id for half in halves for id in self._purge_batch(statement, half, before)]
 
     def _lock_run(self, id: str | None) -> dict[str, str]:
-        return dict(self._executor.run(_LOCK_RUN, {"id": id}))
+        return dict(self._executor.run(families.LOCK, {"ids": [id]}))
 
     def _lock_bound_runs(self, scope_id: str) -> dict[str, str]:
-        return dict(self._executor.run(_LOCK_BOUND_RUNS, {"conversation_scope_id": scope_id}))
+        column = "conversation_scope_id"
+        calls = [
+            (statement, {column: scope_id}) for statement in (_LOCK_BOUND_RUNS, families.descendants(column))
+        ]
+        bound, below = self._executor.run_together(*calls)
+        return dict(bound) | (families.lock_family(self._executor, column, scope_id, []) if below else {})
 
     def _turns(self, ids: list[str]) -> list[tuple[str, str]]:
         return sorted(self._executor.run(_TURNS, {"ids": ids}))

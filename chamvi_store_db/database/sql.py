@@ -12,6 +12,7 @@ from sqlalchemy import (
     DateTime,
     FromClause,
     LargeBinary,
+    ScalarSelect,
     Select,
     String,
     Table,
@@ -19,6 +20,8 @@ from sqlalchemy import (
     bindparam,
     cast,
     func,
+    literal,
+    null,
     select,
     true,
 )
@@ -48,6 +51,9 @@ REVISIONS: Final = _table(models.AgentRevisionModel)
 CHATS: Final = _table(models.ConversationModel)
 ITEMS: Final = _table(models.ConversationItemModel)
 NOTES: Final = _table(models.ConversationNoteModel)
+KEY_LINES: Final = _table(models.KeyLineModel)
+WAITS: Final = _table(models.RunWaitModel)
+LIMITS: Final = _table(models.AgentLimitModel)
 RECEIPTS: Final = _table(models.ConversationOperationModel)
 
 
@@ -72,6 +78,7 @@ def time_param(name: str) -> BindParameter[datetime]:
 
 
 NOW: Final = time_param("now")
+IDS: Final = array_param(RUNS.c.id, "ids")
 LIMIT: Final = bindparam("limit", type_=BigInteger)
 OFFSET: Final = bindparam("offset", type_=BigInteger)
 
@@ -94,7 +101,7 @@ def readable(column: Sql) -> Sql:
     9999 overflows in a session east of Greenwich.
     """
     if isinstance(column.type, JSON):
-        return func.convert_to(cast(column, Text), "UTF8", type_=LargeBinary).label(column.name)
+        return func.json_send(column, type_=LargeBinary).label(column.name)
     if isinstance(column.type, DateTime):
         return func.timezone("UTC", column).label(column.name)
     return column
@@ -115,8 +122,8 @@ def among(column: Sql, array: Sql) -> Sql:
 def each(array: Sql, lookup: Callable[[Sql], Select[Any]]) -> Select[Any]:
     """The row that `lookup` finds for each value. A plan for `among`, cached on a new table, may scan it."""
     given = func.unnest(array).table_valued("value").render_derived()
-    found = lookup(given.c.value).limit(1).lateral()
-    return select(found).join_from(given, found, true())
+    row = lookup(given.c.value).limit(1).lateral()
+    return select(row).join_from(given, row, true())
 
 
 def unindexed(condition: Sql) -> Sql:
@@ -124,7 +131,16 @@ def unindexed(condition: Sql) -> Sql:
     return condition.self_group().is_(true())
 
 
-def count(source: FromClause, *where: Sql) -> Sql:
+def found(query: Select[Any]) -> Sql:
+    """EXISTS as one lookup for each outer row. The planner may turn a plain one into a join over a table."""
+    return query.limit(1).scalar_subquery().is_not(None)
+
+
+def constant(value: object) -> Sql:
+    return null() if value is None else literal(value)
+
+
+def count(source: FromClause, *where: Sql) -> ScalarSelect[int]:
     return select(func.count()).select_from(source).where(*where).scalar_subquery()
 
 

@@ -3,12 +3,29 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
-from sqlalchemy import Column, FromClause, Select, func, insert, select, values
+from sqlalchemy import Column, FromClause, Select, func, literal, or_, select, true, tuple_, values
+from sqlalchemy.dialects.postgresql import insert
 
 from chamvi_store_db.database.base import DatabaseRepository
+from chamvi_store_db.database.execution.executor import Executor
 from chamvi_store_db.database.execution.statements import read, write
-from chamvi_store_db.database.sql import RUNS, STEPS, Sql, array_param, matches, param, readables
-from chamvi_store_db.repositories.steps import Steps
+from chamvi_store_db.database.runs.table import DatabaseRunTable
+from chamvi_store_db.database.sql import (
+    IDS,
+    LIMIT,
+    RUNS,
+    STEPS,
+    Sql,
+    array_param,
+    found,
+    matches,
+    param,
+    readables,
+)
+from chamvi_store_db.database.wakeups import POLL_INTERVAL
+from chamvi_store_db.records.runs import UNFINISHED
+from chamvi_store_db.repositories.steps import PAGE, Cursor, News, Start, Steps
+from chamvi_store_db.repositories.waiting import SharedPoll
 from chamvi_store_db.rows.steps import StepRow
 
 _COLUMNS: Final = [column for column in STEPS.c if column.name not in ("seq", "run_id")]
@@ -28,8 +45,8 @@ def bind_steps(steps: Sequence[Mapping[str, object]], params: dict[str, object])
     return len(steps)
 
 
-def insert_steps(shape: int, gate: Sql) -> Any:
-    """Appends the steps in order, if `gate` holds."""
+def insert_steps(shape: int, gate: Sql, has_keys: bool) -> Any:
+    """Appends the steps in order, if `gate` holds. One whose key is taken is left out."""
     steps: FromClause
     if shape > _FEW:
         arrays = func.unnest(*(array_param(column, f"step_{column.name}") for column in _COLUMNS))
@@ -37,7 +54,10 @@ def insert_steps(shape: int, gate: Sql) -> Any:
     else:
         rows = [tuple(param(STEPS.c[column], name) for column, name in names) for names in _NAMES[:shape]]
         steps = values(*(Column(column.name, column.type) for column in _COLUMNS), name="step").data(rows)
-    return insert(STEPS).from_select([STEPS.c.run_id, *_COLUMNS], select(param(RUNS.c.id), steps).where(gate))
+    statement = insert(STEPS).from_select(
+        [STEPS.c.run_id, *_COLUMNS], select(param(RUNS.c.id), steps).where(gate)
+    )
+    return statement.on_conflict_do_nothing() if has_keys else statement
 
 
 def locked_run() -> Select[tuple[str]]:
@@ -47,13 +67,40 @@ def locked_run() -> Select[tuple[str]]:
     )
 
 
-_INSERT = write(
-    lambda: (
-        insert(STEPS)
-        .from_select([STEPS.c.run_id, *_COLUMNS], locked_run().add_columns(*map(param, _COLUMNS)))
-        .returning(STEPS.c.seq)
-    )
-)
+def _insert() -> Any:
+    """The lock lets a run's steps commit in the order of their `seq`, so that a follower misses none."""
+    run = select(select(RUNS.c.id).where(*matches(RUNS, "id")).with_for_update(key_share=True).cte("run"))
+    return run.add_cte(insert_steps(1, run.exists(), True).cte("added"))
+
+
+def _in_order(run_id: Sql, seq: Sql, *columns: Sql) -> Select[Any]:
+    """The run's steps after that one. A range, unlike `=`, keeps the planner off the primary key's order."""
+    after = tuple_(STEPS.c.run_id, STEPS.c.seq) > tuple_(run_id, seq), STEPS.c.run_id <= run_id
+    return select(*columns).where(*after).order_by(STEPS.c.run_id, STEPS.c.seq)
+
+
+def _seek() -> Any:
+    skipped = _in_order(param(RUNS.c.id), literal(0), STEPS.c.seq).limit(LIMIT).subquery("skipped")
+    start = select(
+        func.coalesce(func.max(skipped.c.seq), 0).label("seq"), func.count().label("skipped")
+    ).subquery("start")
+    return select(start).where(found(select(true()).where(*matches(RUNS, "id"))))
+
+
+def _news() -> Any:
+    """For each cursor that has any, its number and its run's status, with each new step or with none."""
+    arrays = func.unnest(IDS, array_param(STEPS.c.seq, "seqs"))
+    given = arrays.table_valued("id", "seq", with_ordinality="number").render_derived("given")
+    run = select(RUNS.c.status).where(RUNS.c.id == given.c.id).limit(1).lateral("run")
+    step = _in_order(given.c.id, given.c.seq, *STEPS.c).limit(PAGE).lateral("step")
+    is_news = or_(step.c.seq.is_not(None), run.c.status.in_(UNFINISHED).is_not(True))
+    joined = given.outerjoin(run, true()).outerjoin(step, true())
+    return select(given.c.number, run.c.status, *readables(step)).select_from(joined).where(is_news)
+
+
+_INSERT = write(_insert)
+_SEEK = read(_seek)
+_NEWS = read(_news)
 _LIST = read(
     lambda: (
         select(*readables(STEPS, "seq"))
@@ -63,9 +110,32 @@ _LIST = read(
 )
 
 
+def _step_poll(executor: Executor) -> SharedPoll[Cursor, News]:
+    def look(cursors: list[Cursor]) -> dict[Cursor, News]:
+        params = {"ids": [cursor.run_id for cursor in cursors], "seqs": [cursor.seq for cursor in cursors]}
+        news: dict[Cursor, News] = {}
+        for row in sorted(executor.rows(_NEWS, params), key=lambda row: row["seq"] or 0):
+            steps = news.setdefault(cursors[row["number"] - 1], News([], row["status"])).steps
+            steps += [] if row["seq"] is None else [(row["seq"], row)]
+        return news
+
+    return SharedPoll(look, POLL_INTERVAL)
+
+
 class DatabaseStepRepository(DatabaseRepository, Steps):
+    def __init__(self, executor: Executor) -> None:
+        super().__init__(executor)
+        self._runs = DatabaseRunTable(executor)
+        self._poll = executor.kept(_step_poll)
+
     def _insert(self, row: StepRow) -> bool:
-        return bool(self._executor.run(_INSERT, row))
+        params: dict[str, object] = {"id": row["run_id"]}
+        bind_steps([row], params)
+        return bool(self._executor.run(_INSERT, params))
 
     def _list(self, run_id: str | None) -> list[StepRow]:
         return self._executor.rows(_LIST, {"run_id": run_id})
+
+    def _seek(self, run_id: str, count: int) -> Start | None:
+        row = self._executor.row(_SEEK, {"id": run_id, "limit": count})
+        return None if row is None else Start(**row)

@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Final, NamedTuple, ParamSpec, Self, TypeVar
 
 from chamvi_store_db.clock import Clock
 from chamvi_store_db.memory.chat_data import ChatData
@@ -14,6 +14,7 @@ from chamvi_store_db.memory.run_index import RunIndex
 from chamvi_store_db.memory.undo import LoggedTable, UndoLog
 from chamvi_store_db.repositories.base import Repository
 from chamvi_store_db.repositories.checkpoints import StoredCheckpoint
+from chamvi_store_db.repositories.waiting import Wakeups
 from chamvi_store_db.rows.agent_revisions import RevisionRow
 from chamvi_store_db.rows.artifacts import ArtifactRow
 from chamvi_store_db.rows.checkpoints import CheckpointRow
@@ -28,6 +29,9 @@ from chamvi_store_db.transcripts.hints import Hints
 T = TypeVar("T")
 P = ParamSpec("P")
 R = TypeVar("R", bound="HoldsData")
+
+POLL_INTERVAL: Final = 0.02
+"""The seconds between two looks for those who wait."""
 
 
 class StoredDocument(NamedTuple):
@@ -49,6 +53,13 @@ class Data:
         self.sequence = itertools.count(1)
         self.runs = RunIndex()
         self.steps: dict[str | None, list[StepRow]] = {}
+        self.step_keys: dict[str, set[str]] = {}
+        self.waiters: dict[str, dict[str, int | None]] = {}
+        """For an unfinished run, the `wait_id` of each run that has paused for it."""
+        self.awaited_ids: dict[str, set[str]] = {}
+        """For a run, all that it has ever paused for."""
+        self.limits: dict[str, int] = {}
+        self.wakeups = Wakeups()
         self.checkpoints: dict[str | None, StoredCheckpoint] = {}
         self.keys: dict[bytes, KeyRow] = {}
         self.locks: dict[str | None, LockRow] = {}

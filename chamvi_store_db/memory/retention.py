@@ -1,11 +1,12 @@
 """`retention` in memory."""
 
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
 from chamvi_store_db.memory.base import Data, MemoryRepository, locked
 from chamvi_store_db.memory.conversations.locked_chat import MemoryChatTable
-from chamvi_store_db.records.runs import TERMINAL
+from chamvi_store_db.records.runs import TERMINAL, UNFINISHED
 from chamvi_store_db.repositories.retention import Retention
 from chamvi_store_db.rows.effects import EffectRow
 from chamvi_store_db.rows.idempotency import KeyRow
@@ -21,8 +22,11 @@ class MemoryRetention(MemoryRepository, Retention):
         super().__init__(data)
         self._chats = MemoryChatTable(data)
 
+    def _purge(self, before: datetime, agent: str | None, dry_run: bool) -> Iterator[list[str]]:
+        yield self._purge_all(before, agent, dry_run)
+
     @locked
-    def _purge(self, before: datetime, agent: str | None, dry_run: bool) -> int:
+    def _purge_all(self, before: datetime, agent: str | None, dry_run: bool) -> list[str]:
         data, now = self._data, self._now()
         ids = {
             row["id"]
@@ -33,19 +37,33 @@ class MemoryRetention(MemoryRepository, Retention):
         }
         ids -= {key["run_id"] for key in data.keys.values() if now < key["expires_at"]}
         ids -= {chat.row["active_run_id"] for chat in data.chats.values()}
+        ids -= set(self._needed_by_unfinished_runs())
         if not dry_run:
             self._remove(ids)
-        return len(ids)
+        return list(ids)
+
+    def _needed_by_unfinished_runs(self) -> Iterator[str | None]:
+        data = self._data
+        unfinished = {row["id"]: row for row in data.runs.rows.values() if row["status"] in UNFINISHED}
+        yield from (
+            row["id"] for row in data.runs.rows.values() if row["is_child"] and row["parent_id"] in unfinished
+        )
+        for id, row in unfinished.items():
+            yield row["parent_id"]
+            yield from data.awaited_ids.get(id, ())
+            artifacts = map(
+                data.artifacts.get, (*(row["attachment_ids"] or ()), *(row["wait_artifact_ids"] or ()))
+            )
+            yield from (artifact["run_id"] for artifact in artifacts if artifact)
 
     def _lock_run(self, id: str | None) -> dict[str, str]:
         row = self._data.runs.rows.get(id)
         return {row["id"]: row["status"]} if row else {}
 
     def _lock_bound_runs(self, scope_id: str) -> dict[str, str]:
-        rows = self._data.runs.rows.values()
-        return dict(
-            sorted((row["id"], row["status"]) for row in rows if row["conversation_scope_id"] == scope_id)
-        )
+        runs = self._data.runs
+        bound = [row["id"] for row in runs.rows.values() if row["conversation_scope_id"] == scope_id]
+        return {id: runs.rows[id]["status"] for id in runs.descendants(bound)}
 
     def _turns(self, ids: list[str]) -> list[tuple[str, str]]:
         wanted, chats = set(ids), (chat.row for chat in self._data.chats.values())
@@ -63,6 +81,8 @@ class MemoryRetention(MemoryRepository, Retention):
         for id in ids:
             data.runs.remove(id)
             data.steps.pop(id, None)
+            data.step_keys.pop(id, None)
+            data.awaited_ids.pop(id, None)
             data.checkpoints.pop(id, None)
             for artifact_id in data.artifact_ids.pop(id, ()):
                 del data.artifacts[artifact_id]

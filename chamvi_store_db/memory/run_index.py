@@ -1,31 +1,31 @@
 """The memory store's runs, with the orders that listing and the queue read them in."""
 
-import heapq
 from bisect import bisect_left, insort
-from collections.abc import Iterator
 from datetime import datetime
 from functools import partial
-from itertools import takewhile
-from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from chamvi_store_db.memory.undo import UndoLog
-from chamvi_store_db.records.runs import UNFINISHED
+from chamvi_store_db.records.runs import TERMINAL
 from chamvi_store_db.rows.runs import RunRow
 
 Entry = tuple[Any, ...]
-_ordering = itemgetter("agent", "status", "concurrency_key", "created_at", "available_at")
+"""What a run sorts by, and last of all its id."""
 
 
-def _due_order(row: RunRow) -> tuple[datetime, str]:
-    return row["available_at"] or row["created_at"], row["id"]
+class Lane(NamedTuple):
+    agent: str
+    priority: int
+    timed: bool
 
 
-def _place(entries: list[Entry], entry: Entry, present: bool) -> None:
-    if present:
-        insort(entries, entry)
-    else:
-        del entries[bisect_left(entries, entry)]
+def _due_at(row: RunRow) -> datetime | None:
+    """As `RunModel.due_at`."""
+    blocked = row["concurrency_key"] is not None and row["key_place"] != "first"
+    if blocked or row["status"] in TERMINAL or (row["status"] == "waiting" and not row["available_at"]):
+        return None
+    lease = min(filter(None, (row["claim_floor"], row["claim_expires_at"])), default=None)
+    return max(filter(None, (row["available_at"], lease)), default=row["ready_at"])
 
 
 class RunIndex:
@@ -33,11 +33,10 @@ class RunIndex:
 
     def __init__(self) -> None:
         self.rows: dict[str | None, RunRow] = {}
-        self.by_age: list[Entry] = []
-        self._ready: list[Entry] = []
-        self._timed: list[Entry] = []
-        self._lines: dict[tuple[str, str | None], list[Entry]] = {}
         self.undo: UndoLog | None = None
+        self._orders: dict[str, dict[Any, list[Entry]]] = {
+            name: {} for name in ("age", "due", "line", "later", "running", "children")
+        }
 
     def put(self, row: RunRow) -> RunRow:
         self._log(row["id"])
@@ -48,53 +47,72 @@ class RunIndex:
         self._log(id)
         self._set(id, None)
 
+    def by_age(self) -> list[Entry]:
+        return self._orders["age"].get(None, [])
+
+    def lanes(self) -> dict[Lane, list[Entry]]:
+        """The (`due_at`, `arrival`, id) of each run that has a `due_at`."""
+        return self._orders["due"]
+
+    def later(self) -> list[Entry]:
+        """The (`available_at`, id) of each run whose `key_place` is "later"."""
+        return self._orders["later"].get(None, [])
+
+    def front_of_line(self, agent: str, key: str | None, place: str) -> RunRow | None:
+        """Of the key's runs in that place, the active one that arrived first, or else the queued one."""
+        line = self._orders["line"].get((agent, key, place))
+        return self.rows[line[0][-1]] if line else None
+
+    def running(self, agent: str) -> list[RunRow]:
+        return [self.rows[id] for (id,) in self._orders["running"].get(agent, ())]
+
+    def descendants(self, ids: list[str]) -> list[str]:
+        """Those runs, then all below them of kind "child"."""
+        found, seen = list(ids), set(ids)
+        for parent in found:  # which grows meanwhile
+            new = [id for (id,) in self._orders["children"].get(parent, ()) if id not in seen]
+            found += new
+            seen.update(new)
+        return found
+
     def _log(self, id: str) -> None:
         if self.undo:
             self.undo.steps.append(partial(self._set, id, self.rows.get(id)))
 
     def _set(self, id: str, row: RunRow | None) -> None:
-        old = self.rows.get(id)
-        reorder = not (old and row) or _ordering(old) != _ordering(row)
-        if old and reorder:
-            self._index(old, present=False)
+        before, after = _entries(self.rows.get(id)), _entries(row)
+        for order, group, entry in before - after:
+            entries = self._orders[order][group]
+            del entries[bisect_left(entries, entry)]
+            if not entries:
+                del self._orders[order][group]
+        for order, group, entry in after - before:
+            insort(self._orders[order].setdefault(group, []), entry)
         if row is None:
             del self.rows[id]
-            return
-        self.rows[id] = row
-        if reorder:
-            self._index(row, present=True)
+        else:
+            self.rows[id] = row
 
-    def candidates(self, now: datetime) -> Iterator[RunRow]:
-        """The runs whose time has come, longest due first. Of a line, only the first can be queued."""
-        timed = takewhile(lambda entry: entry[0] <= now, self._timed)
-        return (self.rows[id] for _, id in heapq.merge(self._ready, timed))
 
-    def active_beside(self, row: RunRow) -> list[RunRow]:
-        """The active runs with this run's concurrency key, oldest first."""
-        line = self._lines[row["agent"], row["concurrency_key"]]
-        return [self.rows[id] for _, _, id in takewhile(lambda entry: not entry[0], line)]
+def _entries(row: RunRow | None) -> set[tuple[str, Any, Entry]]:
+    """Each order that the run is in, its group there, and its entry."""
+    if row is None:
+        return set()
+    id, agent, place = row["id"], row["agent"], row["key_place"]
+    entries: set[tuple[str, Any, Entry]] = {("age", None, (row["created_at"], id))}
+    if due_at := _due_at(row):
+        timed = row["available_at"] is not None or row["claim_owner"] is not None
+        entries.add(("due", Lane(agent, row["priority"], timed), (due_at, row["arrival"], id)))
+    if place == "later":
+        entries.add(("later", None, (row["available_at"], id)))
+    elif place:
+        entries.add(("line", (agent, row["concurrency_key"], place), (*line_order(row), id)))
+    if row["status"] == "running":
+        entries.add(("running", agent, (id,)))
+    if row["is_child"]:
+        entries.add(("children", row["parent_id"], (id,)))
+    return entries
 
-    def _index(self, row: RunRow, *, present: bool) -> None:
-        _place(self.by_age, (row["created_at"], row["id"]), present)
-        if row["status"] not in UNFINISHED:
-            return
-        queued, key = row["status"] == "queued", (row["agent"], row["concurrency_key"])
-        if key[1] is None or not queued:
-            self._offer(row, present)
-        if key[1] is not None:
-            line = self._lines.setdefault(key, [])
-            self._offer_first(line, present=False)
-            _place(line, (queued, row["created_at"], row["id"]), present)
-            self._offer_first(line, present=True)
-            if not line:
-                del self._lines[key]
 
-    def _offer_first(self, line: list[Entry], *, present: bool) -> None:
-        if line and line[0][0]:
-            self._offer(self.rows[line[0][2]], present)
-
-    def _offer(self, row: RunRow, present: bool) -> None:
-        if row["available_at"] is not None:
-            _place(self._timed, _due_order(row), present)
-        elif row["status"] != "waiting":
-            _place(self._ready, _due_order(row), present)
+def line_order(row: RunRow) -> tuple[bool, int]:
+    return row["status"] == "queued", row["arrival"]

@@ -1,5 +1,6 @@
 """The records of a run and its parts. Fields typed `Any` hold a JSON value."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
@@ -76,6 +77,8 @@ class Trigger:
     attachments: list[Artifact] | None = None
     invoker: Invoker | None = None
     parent: TriggerParent | None = None
+    traceparent: str | None = None
+    """The W3C trace context of whoever submitted the run."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -156,6 +159,8 @@ class Run:
     available_at: datetime | None = None
     answer: Any = None
     attempts: int = 0
+    priority: int = 0
+    labels: Mapping[str, str] | None = None
 
 
 class RunChanges(TypedDict, total=False):
@@ -181,6 +186,8 @@ class RunChanges(TypedDict, total=False):
     available_at: datetime | None
     answer: Any
     attempts: int
+    priority: int
+    labels: Mapping[str, str] | None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -194,6 +201,9 @@ class Step:
     input: Any = None
     output: Any = None
     error: Any = None
+    usage: Usage | None = None
+    key: str | None = None
+    """Unique in its run: a second step with the same key is not stored."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

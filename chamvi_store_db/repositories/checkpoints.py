@@ -7,6 +7,7 @@ from typing import Any, Final, NamedTuple
 
 from chamvi_store_db import limits, values
 from chamvi_store_db.errors import ChamviError, InvalidRunStateError, RunNotFoundError, invalid, quoted
+from chamvi_store_db.limits import Id
 from chamvi_store_db.protocols import CheckpointRepository
 from chamvi_store_db.records.runs import Checkpoint, CheckpointAppend
 from chamvi_store_db.repositories.base import Repository
@@ -70,9 +71,15 @@ class CheckpointWriter:
         run_id, scope_id = row["run_id"], row["conversation_scope_id"]
         if scope_id and not self._table.knows_scope(scope_id):
             return unknown_scope()
-        if not isinstance(checkpoint, CheckpointAppend):
-            return None
         head = self._table.head(run_id)
+        if not isinstance(checkpoint, CheckpointAppend):
+            if head is None or head.step_index <= row["step_index"]:
+                return None
+            return InvalidRunStateError(
+                f"run {quoted(run_id)} has a checkpoint at step {head.step_index}, expected step"
+                f" {row['step_index']} or before; load the checkpoint and go on from it",
+                run_id=run_id,
+            )
         found = f"{head.message_count:,} messages at step {head.step_index}" if head else "no checkpoint"
         return InvalidRunStateError(
             f"run {quoted(run_id)} has {found}, expected {checkpoint.after:,} messages at step"
@@ -120,7 +127,7 @@ class Checkpoints(Repository, CheckpointRepository):
                 return
         raise self._writer.refusal(row, checkpoint) or RunNotFoundError(row["run_id"])
 
-    def find_one(self, run_id: str) -> Checkpoint | None:
+    def find_one(self, run_id: Id) -> Checkpoint | None:
         stored = self._table.get(limits.lookup(run_id, "run_id", limits.ID))
         if stored is None:
             return None

@@ -1,11 +1,13 @@
 """`store.retention`."""
 
 from abc import abstractmethod
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import Self
 
 from chamvi_store_db import limits
 from chamvi_store_db.errors import InvalidRunStateError, quoted
+from chamvi_store_db.limits import Id
 from chamvi_store_db.records.conversations import ConversationIdentity
 from chamvi_store_db.records.runs import TERMINAL
 from chamvi_store_db.repositories.base import Repository
@@ -28,14 +30,18 @@ class Retention(Repository):
     def purge_finished(self, before: datetime, *, agent: str | None = None, dry_run: bool = False) -> int:
         """Deletes the runs that ended before then, with all that is theirs, in short batches.
 
-        Spares a run that a live idempotency key names, or that holds a conversation's turn.
+        Spares a run that an unfinished run, a live idempotency key, a turn or a foreign key still needs.
         """
         before = limits.moment(before, "before")
         if agent is not None and (agent := limits.lookup(agent, "agent", limits.AGENT)) is None:
             return 0
-        return self._purge(before, agent, dry_run)
+        total = 0
+        for ids in self._purge(before, agent, dry_run):
+            total += len(ids)
+            self._forget([] if dry_run else ids)
+        return total
 
-    def delete_run(self, id: str) -> bool:
+    def delete_run(self, id: Id) -> bool:
         """Deletes a finished run, all that is its own and the keys that name it. `False` if unknown."""
         wanted = limits.lookup(id, "id", limits.ID)
 
@@ -44,12 +50,13 @@ class Retention(Repository):
             repository._require_deletable(statuses, None)
             if statuses:
                 repository._delete(list(statuses))
+            self._forget(statuses)
             return bool(statuses)
 
         return self._atomically(work)
 
     def erase_conversation(self, identity: ConversationIdentity) -> int:
-        """Erases a chat, its identity and the runs bound to it, all or nothing. Returns how many runs.
+        """Erases a chat, its identity, its runs and their children, all or nothing. Returns how many runs.
 
         An unfinished run is an `InvalidRunStateError` whose `run_id` says what to cancel.
         """
@@ -61,15 +68,20 @@ class Retention(Repository):
                 return 0
             if chat.owner is not None:
                 _require_finished(repository._lock_run(chat.owner))
-            statuses = repository._lock_bound_runs(scope_id)
+            statuses = dict(sorted(repository._lock_bound_runs(scope_id).items()))
             repository._require_deletable(statuses, scope_id)
             if chat.owner is not None:
                 chat.end([])
             chat.advance(self._now(), drop=("items", "notes", "receipts", "identity"))
             repository._delete(list(statuses))
+            self._forget(statuses)
             return len(statuses)
 
         return self._atomically(work)
+
+    def _forget(self, ids: Iterable[str]) -> None:
+        for id in ids:
+            self._hints.let_go(id)
 
     def _require_deletable(self, statuses: dict[str, str], erased_scope_id: str | None) -> None:
         _require_finished(statuses)
@@ -81,7 +93,8 @@ class Retention(Repository):
                 )
 
     @abstractmethod
-    def _purge(self, before: datetime, agent: str | None, dry_run: bool) -> int: ...
+    def _purge(self, before: datetime, agent: str | None, dry_run: bool) -> Iterator[list[str]]:
+        """The ids of each batch that it deletes."""
 
     @abstractmethod
     def _lock_run(self, id: str | None) -> dict[str, str]:
@@ -89,7 +102,7 @@ class Retention(Repository):
 
     @abstractmethod
     def _lock_bound_runs(self, scope_id: str) -> dict[str, str]:
-        """Statuses by id, in the order of the ids."""
+        """The statuses by id of the chat's runs, and of their descendants of kind "child"."""
 
     @abstractmethod
     def _turns(self, ids: list[str]) -> list[tuple[str, str]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from datetime import datetime
-from typing import Any, Final, TypedDict, cast
+from typing import Any, Final, Literal, TypedDict, cast
 
 from chamvi_store_db import limits, values
 from chamvi_store_db.errors import invalid
@@ -12,6 +12,7 @@ from chamvi_store_db.records.conversations import (
     ConversationScope,
 )
 from chamvi_store_db.records.runs import (
+    TERMINAL,
     Claim,
     Progress,
     Run,
@@ -24,15 +25,17 @@ from chamvi_store_db.records.runs import (
 )
 from chamvi_store_db.rows import conversation_checks as checks
 from chamvi_store_db.rows import json_records
+from chamvi_store_db.rows.run_references import artifact_ids, checked_labels, digest, label_digests
 from chamvi_store_db.rows.times import utc
 
+MOST_PRIORITY: Final = 100
 STATUSES: Final = tuple(status.value for status in RunStatus)
 _STATUS: Final = {status.value: status for status in RunStatus}
 _IDENTITY_COLUMNS: Final = tuple(f"conversation_{name}" for name in checks.IDENTITY_FIELDS)
 
 
 class RunColumns(TypedDict, total=False):
-    """Some columns of a run."""
+    """Some columns of a run. `RunModel` explains those that are no field of `Run`."""
 
     agent: str
     status: str
@@ -63,8 +66,23 @@ class RunColumns(TypedDict, total=False):
     available_at: datetime | None
     answer: values.Text | None
     attempts: int
-    holds_key: bool
-    in_backlog: bool
+    priority: int
+    labels: values.Text | None
+    label_digests: list[bytes] | None
+    parent_id: str | None
+    is_child: bool
+    attachment_ids: list[str] | None
+    wait_artifact_ids: list[str] | None
+    option_digests: list[bytes] | None
+    arrival: int
+    ready_at: datetime
+    key_place: Literal["first", "behind", "later"] | None
+    claim_floor: datetime | None
+    claim_lapsed: bool
+    wait_id: int | None
+    waits_left: int | None
+    awaited: bool
+    retries: int
 
 
 class RunRow(RunColumns):
@@ -82,7 +100,29 @@ def _claim(claim: Any, field: str) -> tuple[Any, ...]:
 
 def _waiting(waiting: Any, field: str) -> tuple[Any, ...]:
     text = json_records.encode(waiting, WaitPoint, field)
-    return text, limits.identifier(waiting.approval_id, "waiting.approval_id", limits.NAME)
+    options = waiting.options or ()
+    return (
+        text,
+        limits.identifier(waiting.approval_id, "waiting.approval_id", limits.NAME),
+        artifact_ids(id for part in (waiting, *options) for id in part.artifacts or ()),
+        [digest(limits.string(limits.spelled(option.id), field)) for option in options] or None,
+    )
+
+
+def _trigger(trigger: Any, field: str) -> tuple[Any, ...]:
+    text, parent = json_records.encode_trigger(trigger, field), trigger.parent
+    parent_id = parent and limits.lookup(parent.run_id, field, limits.ID)
+    attached = artifact_ids(each.id for each in trigger.attachments) if trigger.attachments else None
+    return text, parent_id, parent_id is not None and parent.kind == "child", attached
+
+
+def _labels(labels: Any, field: str) -> tuple[Any, ...]:
+    checked = checked_labels(labels)
+    return values.encode(checked, field), label_digests(checked)
+
+
+def _priority(priority: Any, field: str) -> int:
+    return limits.integer(priority, field, MOST_PRIORITY, least=-MOST_PRIORITY)
 
 
 def _binding(binding: Any, field: str) -> tuple[Any, ...]:
@@ -104,7 +144,7 @@ def _record(kind: type) -> Callable[[Any, str], str]:
 _RUN_FIELDS: Final[dict[str, tuple[str | tuple[str, ...], Callable[[Any, str], Any]]]] = {
     "agent": ("agent", _with(limits.text, limits.AGENT)),
     "status": ("status", _with(limits.choice, STATUSES)),
-    "trigger": ("trigger", json_records.encode_trigger),
+    "trigger": (("trigger", "parent_id", "is_child", "attachment_ids"), _trigger),
     "usage": ("usage", _record(Usage)),
     "created_at": ("created_at", limits.moment),
     "updated_at": ("updated_at", limits.moment),
@@ -112,7 +152,7 @@ _RUN_FIELDS: Final[dict[str, tuple[str | tuple[str, ...], Callable[[Any, str], A
     "address": ("thread", _with(limits.identifier, limits.NAME)),
     "output": ("output", values.encode),
     "error": ("error", _record(RunError)),
-    "waiting": (("waiting", "approval_id"), _waiting),
+    "waiting": (("waiting", "approval_id", "wait_artifact_ids", "option_digests"), _waiting),
     "taint": ("taint", _record(Taint)),
     "claim": (("claim_owner", "claim_expires_at"), _claim),
     "cancel_requested": ("cancel_requested", lambda value, field: limits.instance(value, bool, field)),
@@ -125,8 +165,26 @@ _RUN_FIELDS: Final[dict[str, tuple[str | tuple[str, ...], Callable[[Any, str], A
     "available_at": ("available_at", limits.moment),
     "answer": ("answer", values.encode),
     "attempts": ("attempts", limits.integer),
+    "priority": ("priority", _priority),
+    "labels": (("labels", "label_digests"), _labels),
 }
-_REQUIRED: Final = frozenset({"agent", "status", "trigger", "usage", "created_at", "updated_at", "attempts"})
+_REQUIRED: Final = frozenset(
+    {"agent", "status", "trigger", "usage", "created_at", "updated_at", "attempts", "priority"}
+)
+
+
+GIVEN_COLUMNS: Final = (
+    "id",
+    *(
+        name
+        for column, _ in _RUN_FIELDS.values()
+        for name in ([column] if isinstance(column, str) else column)
+    ),
+    "ready_at",
+    "key_place",
+    "claim_floor",
+)
+"""Those of `run_row`. The others start at their defaults."""
 
 
 def run_columns(fields: Mapping[str, Any]) -> RunColumns:
@@ -147,10 +205,23 @@ def run_columns(fields: Mapping[str, Any]) -> RunColumns:
     return cast(RunColumns, row)
 
 
-def run_row(run: Run) -> RunRow:
+def run_row(run: Run, now: datetime) -> RunRow:
     limits.instance(run, Run, "run")
     columns = run_columns({field: getattr(run, field) for field in _RUN_FIELDS})
-    return {**columns, "id": limits.identifier(run.id, "id", limits.ID)}
+    return {
+        **columns,
+        "id": limits.identifier(run.id, "id", limits.ID),
+        "ready_at": min(columns["created_at"], now),
+        "key_place": joining_place(columns, now),
+        "claim_floor": columns["claim_expires_at"],
+    }
+
+
+def joining_place(run: RunColumns, now: datetime) -> Literal["behind", "later"] | None:
+    """The `key_place` of a run that joins its key's line. The backend then finds who is first."""
+    if run["concurrency_key"] is None or run["status"] in TERMINAL:
+        return None
+    return "later" if run["status"] == "queued" and (run["available_at"] or now) > now else "behind"
 
 
 def _to_binding(row: Mapping[str, Any]) -> ConversationBinding:
@@ -185,6 +256,8 @@ def to_run(row: RunRow) -> Run:
         available_at=utc(row["available_at"]),
         answer=values.decode_optional(row["answer"]),
         attempts=row["attempts"],
+        priority=row["priority"],
+        labels=values.decode_optional(row["labels"]),
     )
 
 

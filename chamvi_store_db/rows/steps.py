@@ -7,7 +7,9 @@ from chamvi_store_db import limits, values
 from chamvi_store_db.records.runs import (
     Step,
     StepKind,
+    Usage,
 )
+from chamvi_store_db.rows import json_records
 from chamvi_store_db.rows.times import utc
 
 
@@ -21,6 +23,8 @@ class StepRow(TypedDict):
     error: values.Text | None
     started_at: datetime
     finished_at: datetime
+    usage: values.Text | None
+    key: str | None
 
 
 def step_row(step: Step, path: str = "") -> StepRow:
@@ -35,6 +39,8 @@ def step_row(step: Step, path: str = "") -> StepRow:
         "error": values.encode_optional(step.error, f"{path}error"),
         "started_at": limits.moment(step.started_at, f"{path}started_at"),
         "finished_at": limits.moment(step.finished_at, f"{path}finished_at"),
+        "usage": None if step.usage is None else json_records.encode(step.usage, Usage, f"{path}usage"),
+        "key": limits.optional_identifier(step.key, f"{path}key", limits.NAME),
     }
 
 
@@ -49,4 +55,6 @@ def to_step(row: StepRow) -> Step:
         error=values.decode_optional(row["error"]),
         started_at=utc(row["started_at"]),
         finished_at=utc(row["finished_at"]),
+        usage=json_records.decode_optional(row["usage"], Usage),
+        key=row["key"],
     )

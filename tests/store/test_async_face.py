@@ -19,7 +19,14 @@ from tests.support.faces import Blocking
 from tests.support.operators import ROOT
 
 ENTRY_POINTS = [name for name in db.__all__ if name.endswith(("_store", "_engine", "_migrations"))]
-NOT_AWAITED = {"create_database_store", "create_memory_store", "create_store_engine", "using", "transaction"}
+NOT_AWAITED = {
+    "create_database_store",
+    "create_memory_store",
+    "create_store_engine",
+    "using",
+    "transaction",
+    "steps.follow",
+}
 OWN_TYPES = {"engine", "connection_or_session", "is_settled"}
 """The parameters whose types are meant to differ."""
 
@@ -68,7 +75,7 @@ def test_the_memory_stores_are_alike():
 def test_the_database_stores_are_alike(postgres):
     stores = [api.create_database_store(api.create_store_engine(postgres.url())) for api in (db, aio)]
     sync, awaitable = (dict(methods(store)) for store in stores)
-    assert sync.keys() == tour.public_methods() | {"using", "transaction"}
+    assert sync.keys() == tour.public_methods() | tour.BLOCKING | {"using", "transaction"}
     assert_alike(sync, awaitable)
 
 

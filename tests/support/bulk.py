@@ -2,7 +2,6 @@
 
 from sqlalchemy import text
 
-from chamvi_store_db.database.runs.key_lines import LONG_LINE
 from chamvi_store_db.rows import document_index, json_records
 from chamvi_store_db.testing.contract.samples import START, make_trigger
 
@@ -26,8 +25,7 @@ def runs(engine, prefix, count, **columns):
         "created_at": LONG_AGO,
         "updated_at": LONG_AGO,
         "attempts": "0",
-        "holds_key": "false",
-        "in_backlog": "false",
+        "ready_at": LONG_AGO,
     } | columns
     execute(
         engine,
@@ -36,6 +34,9 @@ def runs(engine, prefix, count, **columns):
         trigger=json_records.encode_trigger(make_trigger(), "trigger"),
         usage="{}",
     )
+    if "key_place" in columns:
+        lines = "SELECT DISTINCT agent, concurrency_key, 0 FROM chamvi_runs WHERE key_place IS NOT NULL"
+        execute(engine, f"INSERT INTO chamvi_key_lines {lines} ON CONFLICT DO NOTHING")
 
 
 def finished(engine, count):
@@ -51,14 +52,35 @@ def blocked(engine, count, keys=1):
     """Queued runs behind keys that are each held by a waiting run."""
     key = f"'busy-' || n % {keys}"
     runs(
-        engine, "holder", keys, status="'waiting'", available_at=NEVER, concurrency_key=key, holds_key="true"
+        engine,
+        "holder",
+        keys,
+        status="'waiting'",
+        available_at=NEVER,
+        concurrency_key=key,
+        key_place="'first'",
     )
-    runs(engine, "behind", count, concurrency_key=key, in_backlog="true")
+    runs(engine, "behind", count, concurrency_key=key, key_place="'behind'")
 
 
 def lines(engine, count, keys):
     """Queued runs that arrived for each key in turn, and that nothing blocks."""
-    runs(engine, "line", count, concurrency_key=f"'key-' || n % {keys}", in_backlog=f"n > {LONG_LINE * keys}")
+    place = f"CASE WHEN n <= {keys} THEN 'first' ELSE 'behind' END"
+    runs(engine, "line", count, concurrency_key=f"'key-' || n % {keys}", key_place=place)
+
+
+def running(engine, count):
+    claim = {"claim_owner": "'other'", "claim_expires_at": NEVER, "claim_floor": NEVER}
+    runs(engine, "running", count, status="'running'", **claim)
+
+
+def reminders(engine, count):
+    runs(engine, "reminder", count, concurrency_key="'busy-0'", available_at=NEVER, key_place="'later'")
+
+
+def held(engine, count):
+    runs(engine, "held", count, agent="'held'", priority="9")
+    execute(engine, "INSERT INTO chamvi_agent_limits VALUES ('held', 0, 0)")
 
 
 CROWDS = {
@@ -67,6 +89,11 @@ CROWDS = {
     "finished": finished,
     "waiting or delayed": waiting,
     "queued behind one blocked key": lambda engine, count: blocked(engine, count * 99 // 100),
+    "blocked keys, each with a run behind": lambda engine, count: blocked(engine, count, count),
+    "queued in turn for 1,000 keys": lambda engine, count: lines(engine, count, 1000),
+    "running": running,
+    "scheduled for later on one key": reminders,
+    "queued for an agent whose limit is 0": held,
 }
 
 

@@ -47,6 +47,8 @@ class Blocking:
             return partial(self._transaction, part)
         if not callable(part):
             return Blocking(part, self._wait)
+        if inspect.isasyncgenfunction(part):
+            return partial(self._iterate, part)
         assert inspect.iscoroutinefunction(part)
 
         def call(*args, **kwargs):
@@ -55,6 +57,11 @@ class Blocking:
             return self._wait(part(*args, **kwargs))
 
         return call
+
+    def _iterate(self, generate, *args, **kwargs):
+        items = generate(*args, **kwargs)
+        while (item := self._wait(anext(items, None))) is not None:
+            yield item
 
     @contextmanager
     def _transaction(self, begin):

@@ -26,11 +26,13 @@ FACES = {
 }
 # More than any one face needs: ruff removes the rest.
 IMPORTS = """
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping
 from datetime import datetime, timedelta
 from typing import Any, Unpack
 from sqlalchemy.util import greenlet_spawn
 from chamvi_store_db.asyncio.bridge import Face, blocking
+from chamvi_store_db.limits import Id
+from chamvi_store_db.repositories.queue import KEY_TTL
 from chamvi_store_db.protocols import Bytes, Statuses
 """
 
@@ -40,7 +42,9 @@ def imports_of(name: str) -> str:
     tree = ast.parse(inspect.getsource(module))
     classes = [node.name for node in tree.body if isinstance(node, ast.ClassDef)]
     extra = [
-        constant for constant in ("Order", "TerminalStatus", "DEFAULT_LIMITS") if hasattr(module, constant)
+        constant
+        for constant in ("Order", "TERMINAL", "TerminalStatus", "DEFAULT_LIMITS")
+        if hasattr(module, constant)
     ]
     return f"from {module.__name__} import {', '.join(classes + extra)}"
 
@@ -55,9 +59,17 @@ def awaitable(method: Any) -> str:
     call = ", ".join([f"self._sync.{node.name}", *passed]).replace("=is_settled", "=blocking(is_settled)")
     parameters = ast.unparse(signature).replace("[[str], bool]", "[[str], bool | Awaitable[bool]]")
     docstring = f'"""{method.__doc__}"""' if method.__doc__ else ""
-    return (
-        f"    async def {node.name}({parameters}) -> {ast.unparse(node.returns or ast.Constant(None))}:\n"
-        f"        {docstring}\n        return await greenlet_spawn({call})\n"
+    returns, body = ast.unparse(node.returns or ast.Constant(None)), f"return await greenlet_spawn({call})"
+    if inspect.isgeneratorfunction(method):
+        returns = f"Async{returns}"
+        body = (
+            f"items = {call.replace(', ', '(', 1)})\n"
+            "        while (item := await greenlet_spawn(next, items, None)) is not None:\n"
+            "            yield item"
+        )
+    lines = filter(None, [docstring, body])
+    return f"    async def {node.name}({parameters}) -> {returns}:\n" + "".join(
+        f"        {line}\n" for line in lines
     )
 
 

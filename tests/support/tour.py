@@ -12,6 +12,9 @@ SECRET = "hush-hush"
 """Is in all the content that the tour stores, and in none of its ids."""
 TEXT = f"{SECRET} é 🐈 \\ ' %s"
 VALUE = {"z": TEXT, "a": [1e100, 1.0, -0.0, 2**70, "\0\ud83d"]}
+BLOCKING = {"queue.wait", "steps.follow"}
+"""The tour leaves these out, since it also runs in transactions."""
+_RANDOM = {"queue.claim_next", "queue.submit_many"}  # in their owners and their ids
 
 
 class Watched:
@@ -19,6 +22,7 @@ class Watched:
 
     def __init__(self, target, around, prefix=""):
         self._target, self._around, self._prefix = target, around, prefix
+        self.unwatched = target
 
     def __getattr__(self, name):
         part, name = getattr(self._target, name), self._prefix + name
@@ -33,7 +37,7 @@ def tour(store, around=lambda name, call: call(), tag="t"):
 
     def record(name, call):
         result = around(name, call)
-        results.append((name, len(result) if name == "queue.claim_next" else result))  # owners are random
+        results.append((name, len(result) if name in _RANDOM else result))
         return result
 
     for part in (_runs, _keyed, _queue, _conversations):
@@ -51,7 +55,7 @@ def public_methods():
     store = create_memory_store()
     roles = [role.name for role in fields(store) if not role.name.startswith("_")]
     names = {f"{role}.{name}" for role in roles for name in dir(getattr(store, role)) if name[0] != "_"}
-    return names | {"purge_expired"}
+    return names - BLOCKING | {"purge_expired"}
 
 
 def _twins(repository, name, *args, **kwargs):
@@ -117,12 +121,25 @@ def _queue(store, id):
         steps = [samples.make_step(id, index, input=VALUE)] * (1 + 9 * index)
         queue.record_progress(run, steps=steps, checkpoint=checkpoint, renew=TTL)
     queue.record_progress(run, renew=TTL)
-    queue.release(run)
+    queue.renew([run], TTL)
+    queue.release(run, error=RunError("busy", TEXT))
+    (run,) = queue.claim_next("worker", TTL)
+    child = queue.submit("child", VALUE, id=f"{id}-child", key=id, ttl=TTL, parent=run, labels={"for": TEXT})
+    queue.pause_for(run, [child.run_id])
+    queue.cancel(child.run_id)
     queue.pause(*queue.claim_next("worker", TTL), samples.make_wait(body=TEXT))
     queue.resume(id, "approval", VALUE)
     queue.finish(*queue.claim_next("worker", TTL), "completed", output=VALUE)
     queue.enqueue(make_run(f"{id}-unwanted"))
     queue.cancel(f"{id}-unwanted")
+    queue.retry(f"{id}-unwanted")
+    queue.set_limit(AGENT, 1)
+    queue.limits()
+    queue.set_limit(AGENT, None)
+    queue.cancel(f"{id}-unwanted")
+    for claim in queue.submit_many("bulk", [VALUE, TEXT]):
+        store.unwatched.queue.cancel(claim.run_id)
+        store.unwatched.retention.delete_run(claim.run_id)
     store.retention.purge_finished(at(99))
 
 

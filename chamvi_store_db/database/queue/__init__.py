@@ -1,134 +1,178 @@
-"""`queue` on PostgreSQL."""
+"""`queue` on PostgreSQL. `statements.sql` shows its statements as the server gets them."""
 
 from datetime import datetime
-from operator import itemgetter
 from typing import Any, Final
 
-from sqlalchemy import case, false, literal, null, select, true, union_all, update
+from sqlalchemy import func, or_, select, true
 
-from chamvi_store_db.database.base import DatabaseRepository, scope_gate
-from chamvi_store_db.database.checkpoints import (
-    DatabaseCheckpointTable,
-    SaveShape,
-    bind_checkpoint,
-    save_checkpoint,
-)
-from chamvi_store_db.database.execution.executor import Executor
-from chamvi_store_db.database.execution.statements import variants
-from chamvi_store_db.database.idempotency import claim_key
-from chamvi_store_db.database.queue.claim import claim_next
-from chamvi_store_db.database.runs import DatabaseRunTable, insert_run, insert_shape
-from chamvi_store_db.database.runs.updates import Shape, bind, conditions
-from chamvi_store_db.database.sql import CHECKPOINTS, RUNS, Sql, matches, param, params, readable
-from chamvi_store_db.database.steps import bind_steps, insert_steps
+from chamvi_store_db.concurrency import Signal
+from chamvi_store_db.database.base import DatabaseRepository
+from chamvi_store_db.database.checkpoints import DatabaseCheckpointTable
+from chamvi_store_db.database.execution.executor import Executor, Params
+from chamvi_store_db.database.execution.statements import Statement, read
+from chamvi_store_db.database.queue import agent_limits, intake, progress
+from chamvi_store_db.database.queue.cancelling import cancel_family
+from chamvi_store_db.database.queue.claimer import Claimer
+from chamvi_store_db.database.runs import waits
+from chamvi_store_db.database.runs.results import RUN_COLUMNS
+from chamvi_store_db.database.runs.table import DatabaseRunTable, named, new_token
+from chamvi_store_db.database.runs.updates import bind
+from chamvi_store_db.database.sql import IDS, RUNS, array_param, readables
+from chamvi_store_db.database.wakeups import POLL_INTERVAL
 from chamvi_store_db.records.data import IdempotencyClaim
+from chamvi_store_db.records.runs import Progress
 from chamvi_store_db.repositories.checkpoints import CheckpointWriter
-from chamvi_store_db.repositories.queue import ADVANCED, ProgressWrite, Queue, Recorded
+from chamvi_store_db.repositories.queue import Queue
+from chamvi_store_db.repositories.queue.backend import (
+    ClaimRequest,
+    Expectation,
+    Outlook,
+    ProgressWrite,
+    QueueTable,
+    Renewal,
+    Sighting,
+    Submission,
+)
+from chamvi_store_db.repositories.queue.transitions import Cancel
+from chamvi_store_db.repositories.waiting import SharedPoll
 from chamvi_store_db.rows.conversation_checks import unknown_scope
+from chamvi_store_db.rows.guards import Change
 from chamvi_store_db.rows.idempotency import KeyRow
 from chamvi_store_db.rows.runs import RunRow, to_progress
+from chamvi_store_db.rows.times import utc
 from chamvi_store_db.transcripts.deltas import Delta
 
-_CLAIM_TRIES: Final = 5
+_PAUSES: Final = (0.002, 0.01, 0.04)
+"""The seconds before each further try to renew a claim whose row is locked, as by its own turn."""
 
 
-@variants()
-def _enqueue(joins_line: bool, bound: bool) -> Any:
-    """No row means that the key must be looked at again. A NULL id means an unknown scope."""
-    gate = scope_gate(bound)
-    stored = select(RUNS.c.id).where(*matches(RUNS, "id")).cte("stored")
-    live, won = claim_key(~select(stored).exists(), *gate)
-    # If a racer stores this id meanwhile, the primary key fails the statement, and so frees the key.
-    inserted = insert_run(joins_line, select(won).exists()).cte("inserted")
-    answers = [
-        select(true().label("created"), inserted.c.id.label("run_id")),
-        select(false(), live.c.run_id).where(*gate),
-        select(false(), stored.c.id).where(~select(live).exists(), *gate),
-    ]
-    return union_all(*answers, *(select(false(), null()).where(~known) for known in gate))
+def _sightings() -> Any:
+    """The number of each expectation that is met, with the run unless it is gone."""
+    arrays = func.unnest(IDS, array_param(RUNS.c.status, "statuses"))
+    given = arrays.table_valued("id", "statuses", with_ordinality="number").render_derived("given")
+    wanted = (RUNS.c[column.name] for column in RUN_COLUMNS)
+    run = select(*wanted).where(RUNS.c.id == given.c.id).limit(1).lateral("run")
+    is_met = or_(run.c.id.is_(None), func.strpos(given.c.statuses, run.c.status) > 0)
+    return select(given.c.number, *readables(run)).outerjoin_from(given, run, true()).where(is_met)
 
 
-@variants()
-def _record(guard: Shape, columns: tuple[str, ...], steps: int, checkpoint: SaveShape | None) -> Any:
-    """Every write depends on the run's row, locked where the fence holds.
+_SIGHTINGS: Final = read(_sightings)
 
-    A takeover that commits first fails the fence when the lock is granted. One that comes later waits.
-    """
-    this_run, fence = RUNS.c.id == param(RUNS.c.id), conditions(guard, "if")
-    values: dict[str, Sql] = params(RUNS, columns)
-    outcome = [RUNS.c.cancel_requested, readable(RUNS.c.claim_expires_at)]
-    if not checkpoint:
-        statement = update(RUNS).where(this_run, *fence).values(values).returning(*outcome)
-        if not steps:
-            return statement
-        updated = select(statement.cte("updated"))
-        return updated.add_cte(insert_steps(steps, updated.exists()).cte("steps"))
 
-    locked = select(RUNS.c.id).where(this_run, *fence, *scope_gate(checkpoint.bound))
-    run_is_locked = select(locked.with_for_update(key_share=True).cte("run")).exists()
-    saved, writes = save_checkpoint(run_is_locked, checkpoint)
-    if checkpoint.appends:
-        # One that does not fit writes nothing at all, and is offered again in another form.
-        gate, saved = saved, true()
-    else:
-        gate, not_later = run_is_locked, CHECKPOINTS.c.step_index >= param(CHECKPOINTS.c.step_index)
-        stays = select(CHECKPOINTS.c.run_id).where(*matches(CHECKPOINTS, "run_id"), not_later).exists()
-        advanced = select(select((saved & ~stays).label("advanced")).cte("outcome")).scalar_subquery()
-        for name, value in ADVANCED.items():
-            values[name] = case((advanced, null() if value is None else literal(value)), else_=RUNS.c[name])
-    if steps:
-        writes.append(insert_steps(steps, gate).cte("steps"))
-    return (
-        update(RUNS)
-        .where(this_run, gate)
-        .values(values)
-        .returning(*outcome, saved.label("saved"))
-        .add_cte(*writes)
-    )
+def _run_poll(executor: Executor) -> SharedPoll[Expectation, Sighting]:
+    def look(expectations: list[Expectation]) -> dict[Expectation, Sighting]:
+        params = {
+            "ids": [each.run_id for each in expectations],
+            "statuses": [" ".join(each.statuses) for each in expectations],
+        }
+        rows = executor.rows(_SIGHTINGS, params)
+        return {expectations[row["number"] - 1]: Sighting(None if row["id"] is None else row) for row in rows}
+
+    return SharedPoll(look, POLL_INTERVAL)
+
+
+class DatabaseQueueTable(QueueTable):
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        self._claimer = Claimer(executor)
+        self.runs = DatabaseRunTable(executor)
+
+    def enqueue(self, row: RunRow, key: KeyRow | None, now: datetime) -> IdempotencyClaim:
+        keyed, bound = row["key_place"] is not None, bool(row["conversation_scope_id"])
+        statement, more = (
+            intake.enqueue(keyed, bound, row["is_child"], key is not None),
+            {**(key or {}), "now": now},
+        )
+        while (found := self.runs.join_line(statement, row, more, unless_duplicate=key is not None)) == []:
+            pass
+        created, run_id = (False, row["id"]) if found is None else found[0]
+        if run_id is None:
+            raise unknown_scope()
+        if created:
+            self.runs.announce()
+        return IdempotencyClaim(created, run_id)
+
+    def enqueue_many(self, shared: RunRow, runs: list[Submission], now: datetime) -> dict[str, str]:
+        keys = [run.key for run in runs if run.key]
+        params = {
+            **shared,
+            "now": now,
+            "ids": [run.id for run in runs],
+            "triggers": [run.trigger for run in runs],
+        }
+        calls: list[tuple[Statement[Any], Params]] = [(intake.enqueue_many(bool(keys)), params)]
+        if keys:
+            params["digests"] = [run.key and run.key["digest"] for run in runs]
+            arrays = {
+                "key_digests": [key["digest"] for key in keys],
+                "keys": [key["key"] for key in keys],
+                "key_run_ids": [key["run_id"] for key in keys],
+            }
+            calls.insert(0, (intake.CLAIM_KEYS, {**keys[0], **arrays, "now": now}))
+        duplicates: dict[str, str] = dict(self._executor.run_together(*calls)[-1])
+        self.runs.announce()
+        return duplicates
+
+    def claim(self, request: ClaimRequest) -> list[RunRow]:
+        return self._claimer.take(request)
+
+    def outlook(self, agents: list[str] | None, now: datetime) -> Outlook:
+        return self._claimer.outlook(agents, now)
+
+    def record(self, write: ProgressWrite, delta: Delta | None) -> Progress | None:
+        row = self._executor.row(*progress.progress_statement(write, delta))
+        return None if row is None else to_progress(row)
+
+    def renew(self, claims: list[tuple[str, str]], lease: Change) -> dict[tuple[str, str], Renewal]:
+        """It waits for no lock, so one run in a long transaction cannot cost the others their leases."""
+        params: dict[str, object] = {}
+        statement, renewals = progress.renew(bind(lease, params)), {}
+        for pause in (*_PAUSES, None):
+            params.update(ids=[id for id, _ in claims], owners=[owner for _, owner in claims])
+            (row,) = self._executor.rows(statement, params)
+            cancelled, needs_room = set(row["cancelled"] or ()), set(row["needs_room"] or ())
+            locked = dict(zip(row["locked"] or (), row["expiries"] or (), strict=True))
+            for number in row["fenced"] or ():
+                if number not in locked or pause is None:
+                    expires_at = utc(locked.get(number, lease.columns["claim_expires_at"]))
+                    renewals[claims[number - 1]] = Renewal(
+                        Progress(number in cancelled, expires_at), number in needs_room
+                    )
+            if not (claims := [claims[number - 1] for number in locked]) or pause is None:
+                break
+            Signal().wait(pause)
+        return renewals
+
+    def has_room_for(self, row: RunRow, now: datetime) -> bool:
+        params = {"agent": row["agent"], "now": now, "token": new_token()}
+        _, rooms = self._executor.run_together((agent_limits.LOCK, params), (agent_limits.ROOM, params))
+        return all(room > 0 for (room,) in rooms)
+
+    def pause_for(self, id: str, change: Change, awaited: list[str]) -> RunRow | None:
+        params: dict[str, object] = {"id": id, "ids": awaited}
+        statement = waits.pause_for(bind(change, params))
+        _, rows = self._executor.run_together((waits.MARK, params), (statement, params))
+        self.runs.announce()
+        return self.runs.whole(named(statement, rows), change.columns)
+
+    def cancel(self, id: str | None, cancel: Cancel) -> tuple[RunRow | None, list[str]]:
+        rows, family = cancel_family(self._executor, id, cancel)
+        self.runs.announce()
+        return self.runs.whole(rows, {}), family
+
+    def set_limit(self, agent: str, running: int | None) -> None:
+        statement = agent_limits.REMOVE if running is None else agent_limits.SET
+        self._executor.run(statement, {"agent": agent, "running": running, "locked_by": 0})
+        self.runs.announce()
+
+    def limits(self) -> dict[str, int]:
+        return dict(self._executor.run(agent_limits.LIST, {}))
 
 
 class DatabaseQueue(DatabaseRepository, Queue):
     def __init__(self, executor: Executor) -> None:
         super().__init__(executor)
-        self._runs = DatabaseRunTable(executor)
+        self._queue = table = DatabaseQueueTable(executor)
+        self._runs = table.runs
         self._writer = CheckpointWriter(DatabaseCheckpointTable(executor), self._hints)
-
-    def _enqueue(self, row: RunRow, key: KeyRow, now: datetime) -> IdempotencyClaim:
-        statement, values = _enqueue(*insert_shape(row)), {**row, **key, "now": now}
-        while (found := self._executor.rows_unless("pk_chamvi_runs", statement, values)) == []:
-            pass
-        if found is None:
-            return IdempotencyClaim(False, row["id"])
-        if found[0]["run_id"] is None:
-            raise unknown_scope()
-        return IdempotencyClaim(**found[0])
-
-    def _claim_next(
-        self, owner: str, now: datetime, expires_at: datetime, agents: list[str] | None, limit: int
-    ) -> list[RunRow]:
-        statement = claim_next(limit, agents is not None)
-        values = {
-            "claim_owner": owner,
-            "now": now,
-            "claim_expires_at": expires_at,
-            "agents": agents,
-            "limit": limit,
-        }
-        for _ in range(_CLAIM_TRIES):  # bounded, since a caller's REPEATABLE READ snapshot never catches up
-            if (
-                taken := self._executor.rows_unless("ix_chamvi_runs_key_holder", statement, values)
-            ) is not None:
-                return sorted(taken, key=itemgetter("n"))
-        return []
-
-    def _record(self, write: ProgressWrite, delta: Delta | None) -> Recorded | None:
-        columns, checkpoint = write.change.columns, None
-        values: dict[str, object] = {"id": write.run_id}
-        if write.checkpoint and delta:
-            checkpoint = bind_checkpoint(write.checkpoint, delta, values)
-            if delta.base and delta.base.step_index < delta.hint.head.step_index:
-                columns = {**columns, **ADVANCED}  # an append names the step that it follows
-        values |= columns
-        guard, steps = bind(write.change.guard, "if", values), bind_steps(write.steps, values)
-        row = self._executor.row(_record(guard, tuple(columns), steps, checkpoint), values)
-        return None if row is None else Recorded(to_progress(row), bool(row.get("saved")))
+        self._poll = executor.kept(_run_poll)

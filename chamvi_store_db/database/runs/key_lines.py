@@ -1,47 +1,171 @@
-"""The line for one concurrency key: its active runs, then its queued ones by age."""
+"""The line for each concurrency key. Only its `first` run has a `due_at`, so a claim never meets the others.
 
-from collections.abc import Callable
-from typing import Any, Final
+A call that moves a line runs three statements together: `lock`, its own write, and `settle`. The last one
+starts after the lock is granted, so it sees what every earlier holder did, and no wake-up is lost. A claim
+moves no line: the run that it takes was first, and stays first.
+"""
 
-from sqlalchemy import FromClause, Select, case, func, null, select, true
+from typing import Any, Final, Literal
 
-from chamvi_store_db.database.sql import RUNS, Sql
-from chamvi_store_db.records.runs import UNFINISHED
+from sqlalchemy import CTE, FromClause, Select, and_, delete, or_, select, true, union, update
+from sqlalchemy.dialects.postgresql import insert
 
-LONG_LINE: Final = 8
-"""`claim_next` walks over at most this many blocked runs of one key. Later ones are `in_backlog`."""
+from chamvi_store_db.database.execution.statements import variants, write
+from chamvi_store_db.database.sql import (
+    IDS,
+    KEY_LINES,
+    NOW,
+    RUNS,
+    Sql,
+    among,
+    array_of,
+    each,
+    found,
+    matches,
+    param,
+    unindexed,
+)
+
+Source = Literal["the run's", "the runs'", "the new run's", "the old and the new"]
+"""Which lines: by `id`, by `ids`, by `agent` and `concurrency_key`, or by `old_*` and `new_*` of those."""
+TOKEN: Final = param(KEY_LINES.c.locked_by, "token")
+_NAMES: Final = ("agent", "concurrency_key")
 
 
-def line(agent: Sql, key: Sql) -> tuple[FromClause, Select[Any]]:
-    """The runs of the line, and their ids in its order, which only `ix_chamvi_runs_line` can give."""
-    run = RUNS.alias()
-    query = select(run.c.id).where(
-        run.c.agent == agent, run.c.concurrency_key == key, run.c.status.in_(UNFINISHED)
+def same_line(one: FromClause, other: FromClause) -> list[Sql]:
+    return [one.c[name] == other.c[name] for name in _NAMES]
+
+
+def _wanted(source: Source) -> FromClause:
+    """The lines in one order for all callers, who then cannot deadlock on them."""
+
+    def given(prefix: str) -> Select[Any]:
+        return select(*(param(RUNS.c[name], prefix + name).label(name) for name in _NAMES))
+
+    run = RUNS.alias("run")
+    of_run = select(run.c.agent, run.c.concurrency_key)
+    keys: Any
+    if source == "the new run's":
+        return given("").subquery("wanted")
+    if source == "the run's":
+        keys = of_run.where(*matches(run, "id"))
+    else:
+        keys = (
+            each(IDS, lambda id: of_run.where(run.c.id == id)).distinct()
+            if source == "the runs'"
+            else union(given("old_"), given("new_"))
+        )
+    line = keys.offset(0).subquery("line")
+    return (
+        select(line).where(line.c.concurrency_key.is_not(None)).order_by(*line.c).offset(0).subquery("wanted")
     )
-    return run, query.order_by(run.c.status == "queued", run.c.created_at, run.c.id).correlate_except(run)
 
 
-def first_in_line(agent: Sql, key: Sql) -> Sql:
-    return line(agent, key)[1].limit(1).scalar_subquery()
+@variants()
+def lock(source: Source) -> Any:
+    """A write, so that a caller whose snapshot is older than the line's last move fails to serialize."""
+    wanted, line = _wanted(source), KEY_LINES.alias("line")
+    # The upsert alone would not notice that a row which such a snapshot still shows has been deleted.
+    not_deleted = select(true()).where(*same_line(line, wanted)).with_for_update(key_share=True)
+    rows = select(*wanted.c, TOKEN).where(not_deleted.scalar_subquery().is_not(False))
+    statement = insert(KEY_LINES).from_select(list(KEY_LINES.c), rows)
+    return statement.on_conflict_do_update(index_elements=_NAMES, set_={"locked_by": TOKEN})
 
 
-def is_backed_up(agent: Sql, key: Sql) -> Sql:
-    """Whether the line is long, or is behind an active run."""
-    run, query = line(agent, key)
-    front = query.with_only_columns(run.c.status).limit(LONG_LINE).subquery("front")
-    return select(
-        (func.count() == LONG_LINE) | (func.count().filter(front.c.status != "queued") > 0)
-    ).scalar_subquery()
-
-
-def next_active(agent: Sql, key: Sql, is_due: Callable[[FromClause], Sql]) -> Sql:
-    """The first active run that is due, or NULL while a run holds the key."""
-    run, query = line(agent, key)
-    # The CASE keeps the estimated cost low and steady. A high one would make the server use its JIT compiler.
-    due = query.where((run.c.status == "queued").self_group().op("<")(true()), case((is_due(run), true())))
-    holder = RUNS.alias()
-    held = select(true()).where(holder.c.agent == agent, holder.c.concurrency_key == key, holder.c.holds_key)
-    return case(
-        (held.correlate_except(holder).limit(1).scalar_subquery(), null()),
-        else_=due.limit(1).scalar_subquery(),
+def _is_mine(member: FromClause) -> Sql:
+    line = KEY_LINES.alias("line")
+    return (
+        select(line.c.locked_by).where(*same_line(line, member)).correlate_except(line).scalar_subquery()
+        == TOKEN
     )
+
+
+def is_locked() -> Sql:
+    """Whether `lock` got this run's line. It did not if the run changed its key in between."""
+    return or_(RUNS.c.concurrency_key.is_(None), _is_mine(RUNS))
+
+
+def front(line: FromClause, place: str | None) -> Any:
+    """Of the line's runs in that place, or in any: active before queued, and then the first to arrive."""
+    run = RUNS.alias("member")
+    queued = run.c.status == "queued"
+    placed = run.c.key_place.is_not(None) if place is None else run.c.key_place == place
+    return (
+        select(run.c.id, queued.label("queued"), run.c.arrival)
+        .where(*same_line(run, line), placed)
+        .order_by(run.c.key_place, queued, run.c.arrival)
+        .limit(1)
+        .correlate_except(run)
+    )
+
+
+def _placed(ids: Select[Any], place: str, *where: Sql) -> CTE:
+    moved = update(RUNS).where(among(RUNS.c.id, array_of(ids)), *where).values(key_place=place)
+    return moved.returning(RUNS.c.id).cte(f"now_{place}")
+
+
+@variants()
+def settle(source: Source) -> Any:
+    """Makes the right run the first of each locked line, and drops the row of a line that is empty."""
+    wanted = _wanted(source)
+    first, best = front(wanted, "first").lateral("first"), front(wanted, "behind").lateral("best")
+    outranked = and_(first.c.queued, or_(~best.c.queued, best.c.arrival < first.c.arrival))
+    facts = first.c.id.label("first_id"), best.c.id.label("best_id"), outranked.label("outranked")
+    is_empty = ~found(front(wanted, None).with_only_columns(true()))
+    lines = (
+        select(wanted, *facts, is_empty.label("is_empty"))
+        .select_from(wanted.outerjoin(first, true()).outerjoin(best, true()))
+        .where(_is_mine(wanted))
+        .cte("lines")
+    )
+    # A claim takes no line's lock. If one has just started the first run, that run keeps its key.
+    demoted = _placed(
+        select(lines.c.first_id).where(lines.c.outranked), "behind", unindexed(RUNS.c.status == "queued")
+    )
+    is_free = or_(lines.c.first_id.is_(None), among(lines.c.first_id, array_of(select(demoted))))
+    promoted = _placed(select(lines.c.best_id).where(is_free), "first")
+    empty = select(lines).where(lines.c.is_empty)
+    pairs = [among(KEY_LINES.c[name], array_of(empty.with_only_columns(lines.c[name]))) for name in _NAMES]
+    exactly = found(empty.with_only_columns(true()).where(*same_line(lines, KEY_LINES)).correlate(KEY_LINES))
+    return delete(KEY_LINES).where(*pairs, exactly).add_cte(promoted)
+
+
+def _try_lock() -> Any:
+    wanted, line = _wanted("the runs'"), KEY_LINES.alias("line")
+    free = (
+        select(line)
+        .where(*same_line(line, wanted))
+        .with_for_update(key_share=True, skip_locked=True)
+        .lateral("free")
+    )
+    rows = select(free.c.agent, free.c.concurrency_key, TOKEN).join_from(wanted, free, true())
+    statement = insert(KEY_LINES).from_select(
+        list(KEY_LINES.c), rows
+    )  # each conflicts, with a row that is ours
+    return statement.on_conflict_do_update(index_elements=_NAMES, set_={"locked_by": TOKEN})
+
+
+def _admit() -> Any:
+    """Also locks each line's first run if that is queued, or `settle` might have to wait for it."""
+    run, rival = RUNS.alias("run"), RUNS.alias("rival")
+    first = front(run, "first").lateral("first")
+    lockable = (
+        select(true()).where(rival.c.id == first.c.id).with_for_update(key_share=True, skip_locked=True)
+    )
+    can_settle = (
+        select(or_(~first.c.queued, found(lockable.correlate(first)))).scalar_subquery().is_not(False)
+    )
+    come = unindexed(and_(run.c.key_place == "later", run.c.available_at <= NOW))
+    ready = (
+        select(run.c.id)
+        .where(come, _is_mine(run), can_settle)
+        .with_for_update(of=run, key_share=True, skip_locked=True)
+    )
+    ids = array_of(each(IDS, lambda id: ready.where(run.c.id == id)))
+    return update(RUNS).where(among(RUNS.c.id, ids)).values(key_place="behind").returning(RUNS.c.id)
+
+
+TRY_LOCK: Final = write(_try_lock)
+"""`lock("the runs'")` for a claim, which passes over a line rather than wait for it."""
+ADMIT: Final = write(_admit)
+"""Lets those of `ids` that were for later, and whose time has come, join their lines. It never waits."""

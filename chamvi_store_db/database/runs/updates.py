@@ -1,85 +1,121 @@
 """A `Change` as a conditional UPDATE. Changes of one shape share a statement."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from sqlalchemy import and_, case, or_, update
+from sqlalchemy import and_, case, false, literal_column, null, or_, update
 
 from chamvi_store_db.database.base import scope_gate
-from chamvi_store_db.database.execution.statements import Statement, variants
-from chamvi_store_db.database.sql import RUNS, Sql, matches, param, readables, unindexed
-from chamvi_store_db.rows.guards import Change, Condition
-from chamvi_store_db.rows.runs import RunRow
+from chamvi_store_db.database.execution.statements import variants
+from chamvi_store_db.database.runs import key_lines
+from chamvi_store_db.database.runs.results import bounded_columns
+from chamvi_store_db.database.sql import NOW, RUNS, Sql, matches, param, params, time_param, unindexed
+from chamvi_store_db.records.runs import TERMINAL
+from chamvi_store_db.repositories.run_table import Ties
+from chamvi_store_db.rows.guards import Change, Condition, Guard, Operator
 
-Shape = tuple[Condition, ...]
 
-RUN_COLUMNS = readables(RUNS, "holds_key", "in_backlog")
+class Shape(NamedTuple):
+    """A change without its values. Statuses are few, so they stay in the guard."""
+
+    guard: Guard
+    columns: tuple[str, ...]
+    moves: bool
+    is_retry: bool
+    binds_scope: bool
 
 
-def bind(guard: tuple[Condition, ...], prefix: str, params: dict[str, object]) -> Shape:
-    """Moves the conditions' values into `params`, and gives the rest. Statuses are few, so they stay."""
-    shape = []
-    for column, operator, value in guard:
+def bind(change: Change, params: dict[str, object]) -> Shape:
+    """Moves the change's values into `params`, and gives the rest."""
+    params.update(change.columns, now=change.now, half_lease=change.half_lease)
+    guard: list[Condition] = []
+    for column, operator, value in change.guard:
         if operator != "in":
-            params[f"{prefix}_{column}"], value = value, None
-        shape.append((column, operator, value))
-    return tuple(shape)
+            params[f"if_{len(guard)}"], value = value, None
+        guard.append((column, operator, value))
+    binds_scope = bool(change.columns.get("conversation_scope_id"))
+    return Shape(tuple(guard), tuple(sorted(change.columns)), change.moves, change.is_retry, binds_scope)
 
 
-def conditions(shape: Shape, prefix: str) -> list[Sql]:
-    result = []
-    for name, operator, statuses in shape:
-        column, value = RUNS.c[name], param(RUNS.c[name], f"{prefix}_{name}")
-        condition: Any
-        match operator:
-            case "in":
-                condition = unindexed(column.in_(statuses)) if statuses else column.is_(None)
-            case "is":
-                condition = column == value
-            case "after":
-                condition = column > value
-            case "unset or after":
-                condition = or_(column.is_(None), column > value)
-            case "unset or by":
-                condition = or_(column.is_(None), column <= value)
-        result.append(condition)
-    return result
-
-
-@variants()
-def _update(
-    guard: Shape,
-    columns: tuple[str, ...],
-    branch: tuple[Shape, tuple[str, ...], tuple[str, ...]] | None,
-    bound: bool,
-    whole: bool,
-) -> Any:
-    values: dict[str, Sql] = {name: param(RUNS.c[name]) for name in columns}
-    if branch:
-        when, then, otherwise = branch
-        for name in dict.fromkeys(then + otherwise):
-            column, default = RUNS.c[name], values.get(name, RUNS.c[name])
-            values[name] = case(
-                (and_(*conditions(when, "when")), param(column, f"then_{name}") if name in then else default),
-                else_=param(column, f"else_{name}") if name in otherwise else default,
-            )
-    # An UPDATE that waits for the row tests its guard and its branch again on what the holder left.
-    return (
-        update(RUNS)
-        .where(*matches(RUNS, "id"), *conditions(guard, "if"), *scope_gate(bound))
-        .values(values)
-        .returning(*(RUN_COLUMNS if whole else [RUNS.c.id]))
+def conditions(shape: Shape) -> list[Sql]:
+    """An UPDATE that waits for its row tests these again on what the holder left."""
+    return [unindexed(_condition(*each, f"if_{n}")) for n, each in enumerate(shape.guard)] + scope_gate(
+        shape.binds_scope
     )
 
 
-def conditional_update(
-    id: str | None, change: Change, whole: bool
-) -> tuple[Statement[RunRow], dict[str, object]]:
-    params: dict[str, object] = {"id": id, **change.columns}
-    branch = None
-    if change.branch:
-        when, then, otherwise = change.branch
-        branch = bind(when, "when", params), tuple(then), tuple(otherwise)
-        params |= {f"then_{name}": value for name, value in then.items()}
-        params |= {f"else_{name}": value for name, value in otherwise.items()}
-    guard, bound = bind(change.guard, "if", params), bool(params.get("conversation_scope_id"))
-    return _update(guard, tuple(sorted(change.columns)), branch, bound, whole), params
+def _condition(name: str, operator: Operator, statuses: Any, parameter: str) -> Sql:
+    column = RUNS.c[name]
+    value = param(column, parameter)
+    match operator:
+        case "is":
+            return column == value
+        case "same as":
+            return column.is_not_distinct_from(value)
+        case "in":
+            return column.in_(statuses) if statuses else column.is_(None)
+        case "not true":
+            return column.is_not(True)
+        case "after":
+            return column > value
+        case "unset or after":
+            return or_(column.is_(None), column > value)
+        case "unset or by":
+            return or_(column.is_(None), column <= value)
+        case "unset or holds":
+            return or_(column.is_(None), column.contains(value))
+        case "idle at":
+            return or_(RUNS.c.status != "running", column.is_(None), column <= value)
+
+
+def assignments(shape: Shape) -> dict[str, Sql]:
+    """The change's columns, and those that follow from them."""
+    run, values = RUNS.c, params(RUNS, shape.columns)
+    if "claim_expires_at" in values:
+        far_enough = run.claim_floor >= time_param("half_lease")
+        values["claim_floor"] = case((far_enough, run.claim_floor), else_=values["claim_expires_at"])
+        values["claim_lapsed"] = false()
+    if shape.is_retry:
+        values["retries"] = run.retries + 1
+    if shape.moves:
+        agent, key, status, available_at = (
+            values.get(name, run[name]) for name in ("agent", "concurrency_key", "status", "available_at")
+        )
+        keeps_key = and_(run.key_place == "first", agent == run.agent, key == run.concurrency_key)
+        values["key_place"] = case(
+            (or_(key.is_(None), status.in_(TERMINAL)), null()),
+            (and_(status != "queued", keeps_key), "first"),
+            (and_(status == "queued", available_at > NOW), "later"),
+            else_="behind",
+        )
+    return values
+
+
+def _target(shape: Shape, ties: Ties) -> list[Sql]:
+    """A change that can move others is refused for a tie that the statements around it do not look after."""
+    where = [*matches(RUNS, "id"), *conditions(shape)]
+    if shape.moves:
+        where.append(key_lines.is_locked() if ties.keyed else unindexed(RUNS.c.concurrency_key.is_(None)))
+        where += [] if ties.awaited else [~RUNS.c.awaited]
+    return where
+
+
+@variants()
+def change_run(shape: Shape, ties: Ties) -> Any:
+    return update(RUNS).where(*_target(shape, ties)).values(assignments(shape)).returning(*bounded_columns())
+
+
+@variants()
+def change_claim(shape: Shape) -> Any:
+    return (
+        update(RUNS)
+        .where(*matches(RUNS, "id"), *conditions(shape))
+        .values(assignments(shape))
+        .returning(RUNS.c.id)
+    )
+
+
+@variants()
+def arrive_anew(shape: Shape, ties: Ties) -> Any:
+    """Goes before a change that queues the run. DEFAULT cannot stand in a CASE."""
+    was_not_queued = unindexed(RUNS.c.status != "queued")
+    return update(RUNS).where(*_target(shape, ties), was_not_queued).values(arrival=literal_column("DEFAULT"))

@@ -8,7 +8,7 @@ import pytest
 
 from chamvi_store_db import Claim, IdempotencyClaim, Invoker, RunStatus
 from chamvi_store_db.records.runs import ACTIVE, TERMINAL
-from chamvi_store_db.testing.contract.base import BY_CODE_POINT, SHUFFLED, Cases, each, ids
+from chamvi_store_db.testing.contract.base import SHUFFLED, Cases, each, ids
 from chamvi_store_db.testing.contract.samples import (
     AGENT,
     START,
@@ -119,18 +119,18 @@ class IntakeCases(Cases):
                     has_come = time == "come" or (time == "unset" and status != "waiting")
                     if status not in TERMINAL and held != "live" and has_come:
                         due.add(run.id)
-        assert self._next() == sorted(due)
+        assert sorted(self._next()) == sorted(due)
         assert self._next() == []
 
     @pytest.mark.parametrize("limit", [1, 3, 99])
-    def test_due_runs_go_by_the_time_they_became_due_and_then_by_id(self, limit: int) -> None:
+    def test_due_runs_go_by_the_time_they_became_due_and_then_by_arrival(self, limit: int) -> None:
+        self.time.advance(TTL)
         self.add("old but delayed", created_at=at(-9), available_at=at(1))
         self.add("last", created_at=at(2), status="running")
         for n, id in enumerate(SHUFFLED):
             self.add(id, status="interrupted" if n % 3 else "queued", available_at=START if n % 2 else None)
         self.add("timed out", created_at=at(9), available_at=at(-1), status="waiting")
-        self.time.advance(TTL)
-        expected = ["timed out", *BY_CODE_POINT, "old but delayed", "last"]
+        expected = ["timed out", *SHUFFLED, "old but delayed", "last"]
         for start in range(0, len(expected), limit):
             assert self._next(limit) == expected[start : start + limit]
 
@@ -147,10 +147,10 @@ class IntakeCases(Cases):
         assert self._next(agent=AGENT) == ["b"]
         assert self._next(agent=["billing", "sales", "sales"]) == ["a", "c", "d"]
 
-    def test_runs_of_one_key_start_one_at_a_time_and_oldest_first(self) -> None:
+    def test_runs_of_one_key_start_one_at_a_time_and_in_order_of_arrival(self) -> None:
         for id, age in [("c", 0), ("b", 0), ("z", -1)]:
-            self.queue.enqueue(make_run(id, concurrency_key="key", created_at=at(age)))
-        for expected in "zbc":
+            self.queue.enqueue(make_run(id, concurrency_key="key", created_at=at(age), priority=-age))
+        for expected in "cbz":
             [run] = self.queue.claim_next("worker", TTL, limit=9)
             assert (run.id, self._next()) == (expected, [])
             self.queue.finish(run, "completed")
@@ -172,9 +172,9 @@ class IntakeCases(Cases):
         self.runs.update("active", status="failed")
         assert self._next() == ["older"]
 
-    def test_no_run_of_a_key_starts_while_the_oldest_is_not_due(self) -> None:
+    def test_a_run_for_later_holds_up_no_run_of_its_key(self) -> None:
         self.add("a", concurrency_key="key", available_at=START + TTL)
-        self.add("b", concurrency_key="key")
+        self.queue.finish(self.take("b", concurrency_key="key"), "completed")
         assert self._next() == []
         self.time.advance(TTL)
         assert self._next() == ["a"]
@@ -229,10 +229,10 @@ class IntakeCases(Cases):
         self.add("free")
         self.runs.update("39", concurrency_key=None)
         self.runs.update("38", created_at=at(-999))
-        assert [self._next(1) for _ in range(4)] == [["38"], ["39"], ["free"], []]
-        self.runs.update("38", status="failed")
+        assert [self._next(1) for _ in range(4)] == [["00"], ["39"], ["free"], []]
+        self.runs.update("00", status="failed")
         self.add("younger")
-        for n in range(38):
+        for n in range(1, 39):
             [run] = self.queue.claim_next("worker", TTL)
             assert run.id == f"{n:02}"
             self.queue.finish(run, "completed")

@@ -91,7 +91,7 @@ class WorkCases(Cases):
             assert self.checkpoints.find_one("run") == checkpoint
         assert [step.index for step in self.steps.find("run")] == list(range(6))
 
-    @pytest.mark.parametrize("step_index", [4, 5, 6])
+    @pytest.mark.parametrize("step_index", [5, 6])
     def test_only_a_higher_checkpoint_advances_a_run(self, step_index: int) -> None:
         run = self._working(**ANSWERED)
         old, new = make_checkpoint(step_index=5), make_checkpoint(step_index=step_index, messages=["new"])
@@ -99,8 +99,15 @@ class WorkCases(Cases):
         self.queue.record_progress(run, steps=[make_step()], checkpoint=new)
         advanced = {"waiting": None, "answer": None, "attempts": 0} if step_index > 5 else {}
         self._is_now(self.stored(), run, **advanced)
-        assert self.checkpoints.find_one("run") == (old if step_index < 5 else new)
+        assert self.checkpoints.find_one("run") == new
         assert self.steps.find("run") == [make_step()]
+
+    def test_a_lower_checkpoint_refuses_the_whole_turn(self) -> None:
+        run = self._working(**ANSWERED)
+        self.checkpoints.save(make_checkpoint(step_index=5))
+        older = make_checkpoint(step_index=4, messages=["new"])
+        with self.refused(InvalidRunStateError, "at step 5"):
+            self.queue.record_progress(run, steps=[make_step()], checkpoint=older, usage=Usage(1), renew=TTL)
 
     def test_the_first_checkpoint_advances_a_run(self) -> None:
         run = self._working(**ANSWERED)

@@ -1,0 +1,65 @@
+"""A run's columns as statements return them.
+
+A write sends its result while it holds its locks. If its client froze, a result too large for the sockets'
+buffers would keep them held. So a write leaves large values out, and they are read after it.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Final
+
+from sqlalchemy import JSON, LargeBinary, case, func, literal, literal_column, null, select
+
+from chamvi_store_db.database.execution.executor import Executor
+from chamvi_store_db.database.execution.statements import read
+from chamvi_store_db.database.sql import IDS, RUNS, Sql, each, matches, readables
+from chamvi_store_db.rows.runs import RunRow
+
+RESULT_BYTES: Final = 24_000
+"""What each column that can be large may add to the result of one write."""
+_UNREAD: Final = (
+    "label_digests parent_id is_child attachment_ids wait_artifact_ids arrival ready_at key_place"
+    " claim_floor wait_id waits_left retries timed due_at"
+)
+RUN_COLUMNS: Final = readables(RUNS, *_UNREAD.split())
+_LARGE: Final = [column.name for column in RUNS.c if isinstance(column.type, JSON) and column.name != "usage"]
+_LEFT_OUT: Final = b""
+
+
+def bounded_columns(room: Sql | None = None) -> list[Sql]:
+    """`RUN_COLUMNS`, with each value of more than `room` bytes left out."""
+    most = literal(RESULT_BYTES) if room is None else room
+    columns = {column.name: column for column in RUN_COLUMNS if column.name != "option_digests"}
+    for name in _LARGE:
+        sent = func.json_send(RUNS.c[name], type_=LargeBinary)
+        too_large = (func.pg_column_size(RUNS.c[name]) > most) | (func.octet_length(sent) > most)
+        columns[name] = case((too_large, literal_column("''::bytea")), else_=sent).label(name)
+    text = RUNS.c.conversation_text
+    columns[text.name] = case((func.octet_length(text) > most, null()), else_=text).label(text.name)
+    return list(columns.values())
+
+
+GET: Final = read(lambda: select(*RUN_COLUMNS).where(*matches(RUNS, "id")))
+_GET_MANY: Final = read(lambda: each(IDS, lambda id: select(*RUN_COLUMNS).where(RUNS.c.id == id)))
+
+
+def _left_out(row: Mapping[str, Any]) -> list[str]:
+    names = [name for name in _LARGE if row[name] == _LEFT_OUT]
+    has_text = row["conversation_scope_id"] is None or row["conversation_text"] is not None
+    return names if has_text else [*names, "conversation_text"]
+
+
+def completed(executor: Executor, rows: list[Any], written: Mapping[str, object]) -> list[RunRow]:
+    """Fills in rows of `bounded_columns`, from what was `written` or by a read. Drops any run now gone."""
+    lacking = {}
+    for row in rows:
+        for name in _left_out(row):
+            if name in written:
+                row[name] = written[name]
+            else:
+                lacking[row["id"]] = row
+    if not lacking:
+        return rows
+    for stored in executor.rows(_GET_MANY, {"ids": list(lacking)}):
+        row = lacking.pop(stored["id"])
+        row.update({name: stored[name] for name in _left_out(row)})
+    return [row for row in rows if row["id"] not in lacking]

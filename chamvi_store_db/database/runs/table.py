@@ -1,0 +1,142 @@
+"""Writing runs on PostgreSQL, with their keys' lines and the runs that wait for them."""
+
+import secrets
+from collections.abc import Mapping
+from typing import Any, Final
+
+from sqlalchemy import and_, case, select, true
+from sqlalchemy.dialects.postgresql import insert
+
+from chamvi_store_db.database.base import known_scope, scope_gate
+from chamvi_store_db.database.execution.commands import Tuples
+from chamvi_store_db.database.execution.executor import Executor, Params
+from chamvi_store_db.database.execution.statements import Statement, read, variants
+from chamvi_store_db.database.runs import key_lines, updates, waits
+from chamvi_store_db.database.runs.results import GET, completed
+from chamvi_store_db.database.sql import RUNS, Sql, found, param, params
+from chamvi_store_db.database.wakeups import DatabaseWakeups
+from chamvi_store_db.records.runs import TERMINAL, UNFINISHED
+from chamvi_store_db.repositories.run_table import RunTable, Ties, not_found
+from chamvi_store_db.rows.conversation_checks import unknown_scope
+from chamvi_store_db.rows.guards import Change
+from chamvi_store_db.rows.runs import GIVEN_COLUMNS, RunRow
+
+_SCOPE: Final = read(known_scope)
+
+
+def new_token() -> int:
+    return secrets.randbits(63)
+
+
+def insert_run(values: Mapping[str, Sql], *where: Sql) -> Any:
+    """Inserts a row of parameters, or of `values` where they name a column. `arrival` is drawn as it runs."""
+    row = params(RUNS, GIVEN_COLUMNS) | dict(values)
+    return insert(RUNS).from_select(list(row), select(*row.values()).where(*where))
+
+
+def joining(keyed: bool) -> dict[str, Sql]:
+    """A run that finds its line free is first at once, which spares `settle` a second version of its row."""
+    if not keyed:
+        return {}
+    line, place = (
+        select(*(param(RUNS.c[name]).label(name) for name in ("agent", "concurrency_key"))).subquery("line"),
+        param(RUNS.c.key_place),
+    )
+    first = key_lines.front(line, "first").with_only_columns(true())
+    return {
+        "key_place": select(case((and_(place == "behind", ~found(first)), "first"), else_=place))
+        .select_from(line)
+        .scalar_subquery()
+    }
+
+
+@variants()
+def _insert(keyed: bool, bound: bool) -> Any:
+    gate = scope_gate(bound)
+    inserted = (
+        insert_run(joining(keyed), *gate)
+        .returning(RUNS.c.id)
+        .on_conflict_do_nothing(index_elements=["id"])
+        .cte("inserted")
+    )
+    return select(select(inserted.c.id).exists().label("inserted")).where(*gate)
+
+
+def named(statement: Statement[Any], rows: Tuples) -> list[Any]:
+    return [dict(zip(statement.template[1], row, strict=True)) for row in rows]
+
+
+class DatabaseRunTable(RunTable):
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        self.in_transaction = executor is not executor.root
+        self.wakeups = executor.kept(DatabaseWakeups)
+
+    def insert(self, row: RunRow) -> bool:
+        found = self.join_line(
+            _insert(row["key_place"] is not None, bool(row["conversation_scope_id"])), row, {}
+        )
+        if not found:
+            raise unknown_scope()
+        if found[0][0] and row["status"] in UNFINISHED:
+            self.announce()
+        return bool(found[0][0])
+
+    def join_line(
+        self, statement: Statement[Any], row: RunRow, more: Params, *, unless_duplicate: bool = False
+    ) -> Tuples | None:
+        """Runs a statement that inserts the run, under the lock of the line that it joins."""
+        params, statements = {**row, **more, "token": new_token()}, [statement]
+        if row["key_place"] is not None:
+            statements = [key_lines.lock("the new run's"), statement, key_lines.settle("the new run's")]
+        results = self._executor.run_together(
+            *((each, params) for each in statements), unless_duplicate=unless_duplicate
+        )
+        return None if results is None else results[statements.index(statement)]
+
+    def get(self, id: str | None) -> RunRow | None:
+        return self._executor.row(GET, {"id": id})
+
+    def knows_scope(self, scope_id: str) -> bool:
+        return bool(self._executor.run(_SCOPE, {"conversation_scope_id": scope_id}))
+
+    def change_claim(self, id: str | None, change: Change) -> bool:
+        params: dict[str, object] = {"id": id}
+        return bool(self._executor.run(updates.change_claim(updates.bind(change, params)), params))
+
+    def try_change(self, id: str | None, change: Change, ties: Ties) -> RunRow | None:
+        params: dict[str, object] = {"id": id, "token": new_token()}
+        lines: key_lines.Source = "the run's"
+        if not change.moves:
+            ties = Ties(keyed=False, awaited=False)
+        elif "agent" in change.columns or "concurrency_key" in change.columns:
+            if (old := self.get(id)) is None:
+                return None
+            change, lines = _between_lines(old, change, params), "the old and the new"
+        shape = updates.bind(change, params)
+        statements = [main := updates.change_run(shape, ties)]
+        if change.moves and change.columns.get("status") == "queued":
+            statements.insert(0, updates.arrive_anew(shape, ties))
+        if ties.awaited and change.columns.get("status") in TERMINAL:
+            statements.append(waits.wake(False))
+        if ties.keyed:
+            statements = [key_lines.lock(lines), *statements, key_lines.settle(lines)]
+        results = self._executor.run_together(*((each, params) for each in statements))
+        return self.whole(named(main, results[statements.index(main)]), change.columns)
+
+    def whole(self, rows: list[Any], written: Mapping[str, object]) -> RunRow | None:
+        """The one run that a write returned, if it returned any."""
+        if not rows:
+            return None
+        if not (done := completed(self._executor, rows, written)):
+            raise not_found(rows[0]["id"])  # it was deleted this very moment
+        return done[0]
+
+
+def _between_lines(old: Mapping[str, Any], change: Change, params: dict[str, object]) -> Change:
+    """Names the line that the run leaves and the one that it joins, and guards against a move since."""
+    new = {**old, **change.columns}
+    for name in ("agent", "concurrency_key"):
+        params[f"old_{name}"], params[f"new_{name}"] = old[name], new[name]
+        change = change._replace(guard=(*change.guard, (name, "same as", old[name])))
+    return change
