@@ -7,19 +7,11 @@ from alembic.runtime.migration import MigrationContext
 from sqlalchemy import MetaData
 from sqlalchemy.exc import DBAPIError
 
-from chamvi_store_db import metadata
+from chamvi_store_db import create_database_store, metadata
 from chamvi_store_db.migrations import drop_guard, include_name
 from tests.support.operators import alembic, engine_for, operations, sql, structure, tables
 
 ADVICE = "chamvi_store_db.migrations.include_name"
-
-
-@pytest.fixture
-def database_url(database_url):
-    with operations(database_url) as op:
-        drop_guard.drop(op)
-        drop_guard.create(op, metadata.tables)
-    return database_url
 
 
 def draft(url, **options):
@@ -45,11 +37,11 @@ def test_with_the_advice_the_draft_names_only_the_applications_tables(database_u
     assert [change.table_name for change in draft(database_url, include_name=include_name).ops] == ["orders"]
 
 
-def assert_guarded(url, schema="public"):
-    assert tables(url, schema) > set(metadata.tables)
-    for table in tables(url, schema):
+def assert_guarded(url):
+    assert tables(url) > set(metadata.tables)
+    for table in tables(url):
         with pytest.raises(psycopg.errors.DependentObjectsStillExist, match=ADVICE):
-            sql(url, f"DROP TABLE {schema}.{table}")
+            sql(url, f"DROP TABLE {table}")
 
 
 @pytest.mark.parametrize("choice", ["--table=chamvi_*", "--schema=public"])
@@ -60,6 +52,8 @@ def test_every_table_is_guarded_after_a_dump_and_a_restore(postgres, database_ur
     for _ in ("into an empty database", "over the store"):
         postgres.run("pg_restore", "--clean", "--if-exists", f"--dbname={target}", dump)
     assert_guarded(empty_url)
+    store = create_database_store(engine_for(empty_url))
+    assert store.queue.submit("support", concurrency_key="k").created
 
 
 def test_the_guard_shows_nothing_and_lets_a_later_revision_work(database_url):
