@@ -135,7 +135,7 @@ def test_a_run_with_every_field_reads_back(store):
 
 
 def test_a_waiting_run_can_be_answered(store):
-    run = store.queue.resume("waits", "ap", "yes")
+    run = store.queue.resume("waits", "ap", "y")
     assert (run.status, run.waiting.notified_at) == ("interrupted", DAY)
     assert run.waiting.options == [api.ApprovalOption(id="y", label="Yes")]
 
