@@ -376,6 +376,8 @@ class ConversationModel(Base):
     snapshot_omitted: Mapped[int | None]
     item_count: Mapped[int] = mapped_column(index=True)
     """The items of all generations, so that `prune` finds the long chats without counting the others."""
+    earlier_item_count: Mapped[int] = mapped_column(server_default=text("0"))
+    """Those of them that are not of the current generation, so that a turn has no need to count."""
 
     __table_args__ = (_where_set("conversations", "active_run_id"),)
 
@@ -398,9 +400,11 @@ class ConversationItemModel(Base):
 
     __table_args__ = (
         Index(None, "scope_id", "generation", "id", unique=True),
-        Index(None, "scope_id", "generation", "seq"),
+        # It begins with a column that no other index does, so none of them can stand in for its order.
+        Index(None, "generation", "scope_id", "seq"),
         Index(None, "scope_id", "created_at"),
         _partial("conversation_items_pending", "scope_id", "generation", where="status = 'pending'"),
+        _partial("conversation_items_unknown", "scope_id", "generation", where="status = 'unknown'"),
     )
 
 
@@ -422,7 +426,7 @@ class ConversationNoteModel(Base):
 
 
 class ConversationOperationModel(Base):
-    """The receipt of one note operation. It never holds the note's text."""
+    """The receipt of one note operation, or of a turn. It never holds a text."""
 
     __tablename__ = "chamvi_conversation_operations"
 
@@ -435,3 +439,5 @@ class ConversationOperationModel(Base):
     key: Mapped[Label]
     removed: Mapped[bool | None]
     created_at: Mapped[datetime] = mapped_column(index=True)
+    retries: Mapped[int | None]
+    """In the receipt of a turn, how often its run had been retried."""

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Collection
 from sqlalchemy.util import greenlet_spawn
 
 from chamvi_store_db.asyncio.bridge import Face, blocking
+from chamvi_store_db.limits import Id
 from chamvi_store_db.records.conversations import (
     DEFAULT_LIMITS,
     ConversationIdentity,
@@ -40,12 +41,15 @@ class AsyncConversationRepository(Face[Conversations]):
         return await greenlet_spawn(self._sync.apply_note, scope, operation)
 
     async def begin_turn(
-        self, scope: ConversationScope, run_id: str, text: str, *, limits: ConversationLimits = DEFAULT_LIMITS
+        self, scope: ConversationScope, run_id: Id, text: str, *, limits: ConversationLimits = DEFAULT_LIMITS
     ) -> TurnReady | TurnBusy | TurnStale:
-        """Gives the run the turn and what it recalls. The owner gets the same snapshot on a retry."""
+        """Gives the run the turn and what it recalls. The owner gets the same snapshot if it asks again.
+
+        A run whose turn has ended gets another only after `queue.retry`.
+        """
         return await greenlet_spawn(self._sync.begin_turn, scope, run_id, text, limits=limits)
 
-    async def confirm_emit(self, scope: ConversationScope, item_id: str) -> None:
+    async def confirm_emit(self, scope: ConversationScope, item_id: Id) -> None:
         """Marks the owner's reply as sent. Repeats succeed until the turn ends."""
         return await greenlet_spawn(self._sync.confirm_emit, scope, item_id)
 
@@ -54,7 +58,7 @@ class AsyncConversationRepository(Face[Conversations]):
         return await greenlet_spawn(self._sync.delete, identity)
 
     async def end_turn(
-        self, scope: ConversationScope, run_id: str, *, confirmed_emit_ids: Collection[str] = ()
+        self, scope: ConversationScope, run_id: Id, *, confirmed_emit_ids: Collection[Id] = ()
     ) -> None:
         """Frees the turn if the run holds it. Its pending replies become sent if listed, else unknown."""
         return await greenlet_spawn(self._sync.end_turn, scope, run_id, confirmed_emit_ids=confirmed_emit_ids)
@@ -84,7 +88,7 @@ class AsyncConversationRepository(Face[Conversations]):
     async def find_one(self, identity: ConversationIdentity) -> ConversationScope | None:
         return await greenlet_spawn(self._sync.find_one, identity)
 
-    async def find_one_note(self, scope: ConversationScope, key: str) -> ConversationNote | None:
+    async def find_one_note(self, scope: ConversationScope, key: Id) -> ConversationNote | None:
         return await greenlet_spawn(self._sync.find_one_note, scope, key)
 
     async def find_one_note_or_fail(self, scope: ConversationScope, key: str) -> ConversationNote:
@@ -93,7 +97,7 @@ class AsyncConversationRepository(Face[Conversations]):
     async def find_one_or_fail(self, identity: ConversationIdentity) -> ConversationScope:
         return await greenlet_spawn(self._sync.find_one_or_fail, identity)
 
-    async def pending_emits(self, scope: ConversationScope, run_id: str) -> list[ConversationItem]:
+    async def pending_emits(self, scope: ConversationScope, run_id: Id) -> list[ConversationItem]:
         """The run's replies that were prepared and not confirmed, oldest first."""
         return await greenlet_spawn(self._sync.pending_emits, scope, run_id)
 
@@ -101,13 +105,16 @@ class AsyncConversationRepository(Face[Conversations]):
         self,
         scope: ConversationScope,
         *,
-        item_id: str,
-        run_id: str,
+        item_id: Id,
+        run_id: Id,
         text: str,
-        effect_key: str | None = None,
+        effect_key: Id | None = None,
         target: EmitTarget | None = None,
     ) -> bool:
-        """Journals a reply before it is sent. `False` for a repeat, which may have been sent already."""
+        """Journals a reply before it is sent. `False` for a repeat, which may have been sent already.
+
+        A retried run gets `True` again for a reply that its earlier turn left `unknown`.
+        """
         return await greenlet_spawn(
             self._sync.prepare_emit,
             scope,

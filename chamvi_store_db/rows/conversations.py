@@ -87,6 +87,7 @@ class ReceiptRow(TypedDict):
     kind: str
     key: str
     removed: bool | None
+    retries: int | None
     created_at: datetime
 
 
@@ -170,12 +171,13 @@ def receipt_row(operation: OperationRow, generation: int, key: str, now: datetim
         "kind": operation["kind"],
         "key": key,
         "removed": None,
+        "retries": None,
         "created_at": now,
     }
 
 
-def turn_receipt_row(run_id: str, generation: int, now: datetime) -> ReceiptRow:
-    """Says that a run has had its turn, where no input item says so."""
+def turn_receipt_row(run_id: str, retries: int, generation: int, now: datetime) -> ReceiptRow:
+    """Says that a run has had its turn after that many retries. An input item says so for its first try."""
     return {
         "generation": generation,
         "id": hashes.turn_receipt_id(run_id),
@@ -184,6 +186,7 @@ def turn_receipt_row(run_id: str, generation: int, now: datetime) -> ReceiptRow:
         "kind": "turn",
         "key": "",
         "removed": None,
+        "retries": retries,
         "created_at": now,
     }
 

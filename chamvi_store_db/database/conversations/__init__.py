@@ -12,6 +12,7 @@ from chamvi_store_db.database.conversations.statements import (
     CHAT_COLUMNS,
     CUTOFF,
     LIVE_NOTE,
+    PENDING_ITEM,
     THIS_CHAT,
     in_scope,
 )
@@ -100,11 +101,7 @@ _GET: Statement[ChatRow] = read(_get)
 _RESOLVE = write(_resolve)
 _ITEMS: Statement[ItemRow] = read(lambda: _page(ITEMS, "seq"))
 _PENDING: Statement[ItemRow] = read(
-    lambda: (
-        select(*readables(ITEMS))
-        .where(*in_scope(ITEMS), ITEMS.c.status == "pending", *matches(ITEMS, "run_id"))
-        .order_by(ITEMS.c.seq)
-    )
+    lambda: select(*readables(ITEMS)).where(PENDING_ITEM, *matches(ITEMS, "run_id")).order_by(ITEMS.c.seq)
 )
 _NOTES: Statement[NoteRow] = read(lambda: _page(NOTES, "key", LIVE_NOTE))
 _NOTE: Statement[NoteRow] = read(

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from datetime import datetime
-from typing import Any, Final, TypeVar
+from typing import Any, Final, Literal, TypeVar
 
 from chamvi_store_db import limits
 from chamvi_store_db.database.conversations import recall, statements
@@ -22,6 +22,7 @@ from chamvi_store_db.repositories.conversations.locked_chat import (
     SentItem,
     Survey,
     Texts,
+    Tries,
     Trimmed,
 )
 from chamvi_store_db.rows import conversation_ids as hashes
@@ -64,8 +65,7 @@ class DatabaseChat(Chat):
         notes = map(NoteSize, found["keys"] or (), found["note_sizes"] or (), found["times"] or ())
         return Survey(
             has_input=found["has_input"],
-            has_receipt=found["has_receipt"],
-            run_exists=found["run_exists"],
+            tries=Tries(found["retries"], found["retries_at_turn"]),
             has_aged=found["has_aged"],
             stored_items=found["stored_items"],
             sent_items=found["sent_items"],
@@ -83,6 +83,14 @@ class DatabaseChat(Chat):
                 return
             limit = min(4 * limit, _LARGEST_PAGE)
             (page,) = self._rows(recall.SENT_PAGE, before=items[-1].seq, limit=limit, **aging._asdict())
+
+    def tries(self, run_id: str) -> Tries:
+        (found,) = self._rows(recall.TRIES, run_id=run_id, receipt_id=hashes.turn_receipt_id(run_id))
+        return Tries(**found)
+
+    def count_sent(self, run_id: str) -> int:
+        count: int = self._executor.value(recall.COUNT_SENT, {**self._scope, "run_id": run_id})
+        return count
 
     def texts(self, seqs: list[int], keys: list[str]) -> Texts:
         texts = Texts({}, {})
@@ -113,8 +121,8 @@ class DatabaseChat(Chat):
     def add_item(self, item: ItemRow) -> ItemRow | None:
         return next(iter(self._rows(statements.ADD_ITEM, **item)), None)
 
-    def confirm(self, item_id: str | None) -> bool:
-        return bool(self._run(statements.CONFIRM, id=item_id))
+    def mark(self, item_id: str | None, status: Literal["pending", "sent"]) -> bool:
+        return bool(self._run(statements.MARK, id=item_id, status=status))
 
     def note_state(self, operation_id: str, key: str | None, now: datetime) -> NoteState:
         (row,) = self._rows(statements.NOTE_STATE, id=operation_id, key=key, now=now)

@@ -3,29 +3,33 @@
 from datetime import datetime
 from typing import Any, TypedDict
 
-from sqlalchemy import Subquery, case, func, literal, null, select, true, tuple_, union_all
+from sqlalchemy import Subquery, and_, case, func, literal, null, select, true, union_all
 
+from chamvi_store_db.database.conversations import seeks
 from chamvi_store_db.database.conversations.statements import (
     AGED_ITEM,
     EXPIRED_NOTE,
     LIVE_NOTE,
     NOT_SPARED,
     RECENT,
+    THIS_CHAT,
     in_scope,
 )
 from chamvi_store_db.database.execution.statements import Statement, read, write
 from chamvi_store_db.database.sql import (
+    CHATS,
     ITEMS,
     LIMIT,
     NOTES,
     RECEIPTS,
+    RUNS,
+    Sql,
     among,
     array_param,
     count,
     each,
     matches,
     param,
-    unindexed,
 )
 from chamvi_store_db.database.steps import locked_run
 from chamvi_store_db.rows.conversation_ids import INPUT_PREFIX
@@ -40,10 +44,13 @@ class SentPage(TypedDict):
     input_seqs: list[int | None] | None
 
 
-class SurveyRow(SentPage):
+class TriesRow(TypedDict):
+    retries: int | None
+    retries_at_turn: int | None
+
+
+class SurveyRow(SentPage, TriesRow):
     has_input: bool
-    has_receipt: bool
-    run_exists: bool
     has_aged: bool
     stored_items: int
     sent_items: int
@@ -63,27 +70,15 @@ class TextRow(TypedDict):
 
 def _sent_page() -> Any:
     """The sent items before a `seq`. It reads no texts: `octet_length` does not fetch a long one."""
-    item, inputs = ITEMS.c, ITEMS.alias("inputs")
-    its_input = select(inputs.c.seq).where(
-        *in_scope(inputs), inputs.c.id == literal(INPUT_PREFIX) + item.run_id, inputs.c.role == "user"
-    )
-    input_seq = case((item.role == "user", item.seq), else_=its_input.scalar_subquery())
-    # With `generation` as a range it stays in the order, which then only the chat's own index can give.
-    # The primary key would walk the newer items of every other chat.
-    generation = param(item.generation)
-    before = (
-        item.generation >= generation,
-        tuple_(item.generation, item.seq) < tuple_(generation, param(item.seq, "before")),
-    )
-    page = (
-        select(
-            item.seq, item.run_id, func.octet_length(item.text).label("size"), input_seq.label("input_seq")
-        )
-        .where(*matches(ITEMS, "scope_id"), *before, unindexed(item.status == "sent"), RECENT, NOT_SPARED)
-        .order_by(item.generation.desc(), item.seq.desc())
-        .limit(LIMIT)
-        .subquery("page")
-    )
+    wanted = and_(ITEMS.c.status == "sent", RECENT, NOT_SPARED)
+    item = seeks.newest(wanted, param(ITEMS.c.seq, "before"), LIMIT).c
+    its_input = seeks.seq_of(literal(INPUT_PREFIX) + item.run_id, role="user")
+    page = select(
+        item.seq,
+        item.run_id,
+        func.octet_length(item.text).label("size"),
+        case((item.role == "user", item.seq), else_=its_input).label("input_seq"),
+    ).subquery("page")
     return select(*(func.array_agg(column).label(f"{column.name}s") for column in page.c))
 
 
@@ -107,18 +102,23 @@ def _live_notes() -> Subquery:
     return arrays.where(*in_scope(NOTES), LIVE_NOTE).subquery("notes")
 
 
-def _survey() -> Any:
-    page, aged, notes = _sent_page().subquery("sent"), _aged(), _live_notes()
-    its_input = select(ITEMS.c.seq).where(*in_scope(ITEMS), ITEMS.c.id == param(ITEMS.c.id, "input_id"))
-    receipt = select(RECEIPTS.c.id).where(
+def _tries() -> list[Sql]:
+    """Also keeps the run from being deleted."""
+    run = locked_run().with_only_columns(RUNS.c.retries)
+    receipt = select(RECEIPTS.c.retries).where(
         *in_scope(RECEIPTS), RECEIPTS.c.id == param(RECEIPTS.c.id, "receipt_id")
     )
-    stored = count(ITEMS, *in_scope(ITEMS))
-    sent = count(ITEMS, *in_scope(ITEMS), ITEMS.c.status == "sent")
+    return [run.scalar_subquery().label("retries"), receipt.scalar_subquery().label("retries_at_turn")]
+
+
+def _survey() -> Any:
+    page, aged, notes = _sent_page().subquery("sent"), _aged(), _live_notes()
+    # A chat has no pending item between turns, so these two counts leave the sent ones.
+    stored = select(CHATS.c.item_count - CHATS.c.earlier_item_count).where(THIS_CHAT).scalar_subquery()
+    sent = stored - count(ITEMS, *in_scope(ITEMS), ITEMS.c.status == "unknown")
     return select(
-        its_input.exists().label("has_input"),
-        receipt.exists().label("has_receipt"),
-        locked_run().exists().label("run_exists"),
+        seeks.seq_of(param(ITEMS.c.id, "input_id")).is_not(None).label("has_input"),
+        *_tries(),
         ((aged.c.in_all > 0) | select(NOTES.c.key).where(EXPIRED_NOTE).exists()).label("has_aged"),
         (stored - aged.c.stored).label("stored_items"),
         (sent - aged.c.sent).label("sent_items"),
@@ -139,4 +139,10 @@ def _texts() -> Any:
 
 SURVEY: Statement[SurveyRow] = write(_survey)
 SENT_PAGE: Statement[SentPage] = read(_sent_page)
+TRIES: Statement[TriesRow] = write(lambda: select(*_tries()))
+COUNT_SENT = read(
+    lambda: select(func.count().label("count")).where(
+        *in_scope(ITEMS), *matches(ITEMS, "run_id"), ITEMS.c.status == "sent"
+    )
+)
 TEXTS: Statement[TextRow] = read(_texts)

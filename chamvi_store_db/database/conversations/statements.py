@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any, Final
 
 from sqlalchemy import (
-    FromClause,
+    Table,
     and_,
     case,
     delete,
@@ -20,6 +20,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects.postgresql import insert
 
+from chamvi_store_db.database.conversations import seeks
 from chamvi_store_db.database.execution.statements import Statement, read, variants, write
 from chamvi_store_db.database.sql import (
     CHATS,
@@ -54,15 +55,20 @@ THIS_CHAT: Final = CHATS.c.id == param(ITEMS.c.scope_id)
 LIVE_NOTE: Final = or_(NOTES.c.expires_at.is_(None), NOTES.c.expires_at > NOW)
 _TURN_COLUMNS: Final = tuple(TurnRow.__annotations__)
 _OWNER: Final = param(ITEMS.c.run_id, "owner")
+_THIS_ITEM: Final = ITEMS.c.seq == seeks.seq_of(param(ITEMS.c.id))
 _SPARE: Final = param(ITEMS.c.run_id, "spare")
 EXPIRED_NOTE: Final = and_(*matches(NOTES, "scope_id"), unindexed(NOTES.c.expires_at <= NOW))
 NOT_SPARED: Final = ITEMS.c.run_id.is_distinct_from(_SPARE)
 # With no retention the cutoff is NULL, so that no item is aged and every item is recent.
 RECENT: Final = (ITEMS.c.created_at <= CUTOFF).self_group().is_not(true())
 AGED_ITEM: Final = and_(*matches(ITEMS, "scope_id"), ITEMS.c.created_at <= CUTOFF, NOT_SPARED)
+# Without `generation`, the index of every item cannot tie with that of the few pending ones.
+PENDING_ITEM: Final = and_(
+    *matches(ITEMS, "scope_id"), unindexed(*matches(ITEMS, "generation")), ITEMS.c.status == "pending"
+)
 
 
-def in_scope(table: FromClause) -> list[Sql]:
+def in_scope(table: Table) -> list[Sql]:
     return matches(table, "scope_id", "generation")
 
 
@@ -80,17 +86,26 @@ def trim(dry_run: bool) -> Any:
         array_param(item.generation, "generations"), array_param(item.generation, "excesses")
     )
     over = arrays.table_valued("generation", "excess").render_derived("over")
-    oldest = select(item.seq).where(
-        *matches(ITEMS, "scope_id"), item.generation == over.c.generation, NOT_SPARED, RECENT
+    surplus = seeks.oldest(over.c.generation, NOT_SPARED & RECENT, over.c.excess)
+    doomed = union_all(
+        select(item.seq).where(AGED_ITEM), select(surplus.c.seq).join_from(over, surplus, true())
     )
-    surplus = oldest.order_by(item.generation, item.seq).limit(over.c.excess).lateral("surplus")
-    doomed = union_all(select(item.seq).where(AGED_ITEM), select(surplus).join_from(over, surplus, true()))
     seqs = doomed.cte("doomed")
     if dry_run:
         return select(count(seqs).label("items"), count(NOTES, EXPIRED_NOTE).label("notes"))
-    items = delete(ITEMS).where(among(item.seq, array_of(select(seqs)))).returning(item.seq).cte("items")
+    items = (
+        delete(ITEMS).where(among(item.seq, array_of(select(seqs)))).returning(item.generation).cte("items")
+    )
     notes = delete(NOTES).where(EXPIRED_NOTE).returning(NOTES.c.key).cte("notes")
-    counted = update(CHATS).where(THIS_CHAT).values(item_count=CHATS.c.item_count - count(items))
+    earlier = count(items, items.c.generation < param(item.generation))
+    counted = (
+        update(CHATS)
+        .where(THIS_CHAT)
+        .values(
+            item_count=CHATS.c.item_count - count(items),
+            earlier_item_count=CHATS.c.earlier_item_count - earlier,
+        )
+    )
     return counted.returning(count(items).label("items"), count(notes).label("notes"))
 
 
@@ -106,7 +121,7 @@ def begin(has_input: bool) -> Any:
 def _end() -> Any:
     item = ITEMS.c
     status = case((among(item.id, array_param(item.id, "confirmed")), "sent"), else_="unknown")
-    settled = update(ITEMS).where(*in_scope(ITEMS), item.status == "pending", item.run_id == _OWNER)
+    settled = update(ITEMS).where(PENDING_ITEM, item.run_id == _OWNER)
     return (
         update(CHATS)
         .where(THIS_CHAT)
@@ -119,18 +134,13 @@ def _add_item() -> Any:
     """Gives the item that has the id, and no row if this one was added: Citus would show it to the read."""
     added = insert(ITEMS).values(params(ITEMS)).on_conflict_do_nothing().returning(ITEMS.c.seq).cte("added")
     counted = update(CHATS).where(THIS_CHAT, select(added).exists()).values(item_count=CHATS.c.item_count + 1)
-    stored = select(*readables(ITEMS)).where(*in_scope(ITEMS), *matches(ITEMS, "id"), ~select(added).exists())
+    stored = select(*readables(ITEMS)).where(_THIS_ITEM, ~select(added).exists())
     return stored.add_cte(counted.cte("counted"))
 
 
-def _confirm() -> Any:
-    item = ITEMS.c
-    return (
-        update(ITEMS)
-        .where(*in_scope(ITEMS), *matches(ITEMS, "id"), item.run_id == _OWNER)
-        .values(status=case((item.status == "pending", "sent"), else_=item.status))
-        .returning(item.seq)
-    )
+def _mark() -> Any:
+    owned = update(ITEMS).where(_THIS_ITEM, ITEMS.c.run_id == _OWNER)
+    return owned.values(params(ITEMS, ["status"])).returning(ITEMS.c.seq)
 
 
 class NoteStateRow(ReceiptRow):
@@ -181,9 +191,9 @@ def advance(*drop: str) -> Any:
     if "notes" not in drop:
         moved = update(NOTES).where(*in_scope(NOTES), LIVE_NOTE).values(generation=NOTES.c.generation + 1)
         writes += [moved.cte("moved"), delete(NOTES).where(EXPIRED_NOTE).cte("expired")]
-    values: dict[str, Any] = {"generation": CHATS.c.generation + 1}
+    values: dict[str, Any] = {"generation": CHATS.c.generation + 1, "earlier_item_count": CHATS.c.item_count}
     if "items" in drop:
-        values["item_count"] = 0
+        values |= {"item_count": 0, "earlier_item_count": 0}
     if "identity" in drop:
         values |= dict.fromkeys(IDENTITY_FIELDS, "")
     return update(CHATS).where(THIS_CHAT).values(values).add_cte(*writes)
@@ -202,6 +212,6 @@ COUNTS = read(
 WRITE_RECEIPT = write(lambda: upsert(RECEIPTS))
 END = write(_end)
 ADD_ITEM: Statement[ItemRow] = write(_add_item)
-CONFIRM = write(_confirm)
+MARK = write(_mark)
 NOTE_STATE: Statement[NoteStateRow] = read(_note_state)
 DROP_RECEIPTS = write(_drop_receipts)

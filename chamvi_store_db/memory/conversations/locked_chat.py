@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from datetime import datetime
 from itertools import islice
+from typing import Literal
 
 from chamvi_store_db.memory.base import Data, HoldsData
 from chamvi_store_db.memory.chat_data import ChatData, ItemLog, StoredItem
@@ -19,6 +20,7 @@ from chamvi_store_db.repositories.conversations.locked_chat import (
     SentItem,
     Survey,
     Texts,
+    Tries,
     Trimmed,
 )
 from chamvi_store_db.rows import conversation_ids as hashes
@@ -60,8 +62,7 @@ class MemoryChat(Chat):
         sent = len(items) - len(items.pending) - len(items.unknown)
         return Survey(
             has_input=hashes.input_item_id(run_id) in items.by_id,
-            has_receipt=(self.generation, hashes.turn_receipt_id(run_id)) in self._chat.receipts,
-            run_exists=run_id in self._data.runs.rows,
+            tries=self.tries(run_id),
             has_aged=True,  # finding out would cost what the trim does
             stored_items=len(items) - len(aged),
             sent_items=sent - sum(item["status"] == "sent" for item in aged),
@@ -78,6 +79,14 @@ class MemoryChat(Chat):
                 first = self._items.by_id.get(hashes.input_item_id(item["run_id"]))
                 input_seq = first["seq"] if first and first["role"] == "user" else None
                 yield SentItem(item["seq"], item["run_id"], item["size"], input_seq)
+
+    def tries(self, run_id: str) -> Tries:
+        run = self._data.runs.rows.get(run_id)
+        receipt = self._chat.receipts.get((self.generation, hashes.turn_receipt_id(run_id)))
+        return Tries(run["retries"] if run else None, receipt["retries"] if receipt else None)
+
+    def count_sent(self, run_id: str) -> int:
+        return sum(item["run_id"] == run_id and item["status"] == "sent" for item in self._items)
 
     def texts(self, seqs: list[int], keys: list[str]) -> Texts:
         items = (self._items.by_seq[seq] for seq in seqs)
@@ -125,12 +134,11 @@ class MemoryChat(Chat):
             self._items.put({**item, "seq": next(self._data.sequence), "size": len(item["text"].encode())})
         return stored
 
-    def confirm(self, item_id: str | None) -> bool:
+    def mark(self, item_id: str | None, status: Literal["pending", "sent"]) -> bool:
         item = self._items.by_id.get(item_id)
         if item is None or item["run_id"] != self.owner:
             return False
-        if item["status"] == "pending":
-            self._items.put(item | {"status": "sent"})
+        self._items.put(item | {"status": status})
         return True
 
     def note_state(self, operation_id: str, key: str | None, now: datetime) -> NoteState:

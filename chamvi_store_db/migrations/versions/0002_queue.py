@@ -1,4 +1,7 @@
-"""Rebuild the queue: priority, arrival order, lines, limits, children, labels and keyed steps."""
+"""Rebuild the queue: priority, arrival order, lines, limits, children, labels and keyed steps.
+
+Also lets a conversation grow without limit, and a retried run have its turn again.
+"""
 
 import hashlib
 import json
@@ -60,6 +63,8 @@ NEW_INDEXES: Final = {
     "steps_run_id_seq": "chamvi_steps (run_id, seq)",
     "steps_run_id_key": "chamvi_steps (run_id, key) WHERE key IS NOT NULL",
     "run_waits_awaited_id": "chamvi_run_waits (awaited_id)",
+    "conversation_items_generation_scope_id_seq": "chamvi_conversation_items (generation, scope_id, seq)",
+    "conversation_items_unknown": "chamvi_conversation_items (scope_id, generation) WHERE status = 'unknown'",
 }
 _READY: Final = "status IN ('queued', 'running', 'interrupted') AND available_at IS NULL AND NOT in_backlog"
 _TIMED: Final = f"{UNFINISHED} AND available_at IS NOT NULL AND NOT in_backlog"
@@ -73,6 +78,7 @@ OLD_INDEXES: Final = {
     "runs_backlog": "chamvi_runs (agent, concurrency_key) WHERE in_backlog",
     "runs_key_holder": "chamvi_runs (agent, concurrency_key) WHERE holds_key",
     "steps_run_id_step_index": "chamvi_steps (run_id, step_index)",
+    "conversation_items_scope_id_generation_seq": "chamvi_conversation_items (scope_id, generation, seq)",
 }
 # The runs whose JSON may name a parent, an artifact or an option.
 REFERS: Final = """(trigger::text ~ '"(parent|attachments)"' OR waiting::text ~ '"(artifacts|options)"')"""
@@ -81,7 +87,7 @@ _BATCH_BYTES: Final = 8 * 2**20
 
 
 def upgrade(op: Operations) -> None:
-    op.execute("LOCK TABLE chamvi_runs, chamvi_steps")  # in the order in which a turn takes them
+    lock_tables(op)
     drop_indexes(op, OLD_INDEXES)
     create_tables(op)
     added = (f"ADD {name} {kind}" for name, kind in RUN_COLUMNS.items())
@@ -89,6 +95,7 @@ def upgrade(op: Operations) -> None:
     op.execute('ALTER TABLE chamvi_steps ADD usage json, ADD key varchar(255) COLLATE "C"')
     copy_references(op)
     form_lines(op)
+    extend_conversations(op)
     # Without `holds_key`, a replica of 0.1.0 can neither queue, claim nor end a run behind the lines' back.
     op.execute(f"""ALTER TABLE chamvi_runs
     DROP holds_key, DROP in_backlog,
@@ -114,6 +121,8 @@ def downgrade(op: Operations) -> None:
     drop_indexes(op, NEW_INDEXES)
     op.execute(f"DROP TABLE {', '.join(NEW_TABLES)}")
     op.execute("ALTER TABLE chamvi_steps DROP usage, DROP key")
+    op.execute("ALTER TABLE chamvi_conversations DROP earlier_item_count")
+    op.execute("ALTER TABLE chamvi_conversation_operations DROP retries")
     op.execute(
         "ALTER TABLE chamvi_runs DROP timed, DROP due_at, ADD holds_key boolean, ADD in_backlog boolean"
     )
@@ -129,6 +138,15 @@ def downgrade(op: Operations) -> None:
         + ", ".join(f"DROP {name}" for name in RUN_COLUMNS)
     )
     create_indexes(op, OLD_INDEXES)
+
+
+def lock_tables(op: Operations) -> None:
+    """Calls take runs and conversations in either order, so after a deadlock this begins again."""
+    op.execute("""DO $$ BEGIN LOOP BEGIN
+    LOCK TABLE chamvi_runs, chamvi_steps,
+        chamvi_conversations, chamvi_conversation_items, chamvi_conversation_operations;
+    RETURN;
+    EXCEPTION WHEN deadlock_detected THEN NULL; END; END LOOP; END $$""")
 
 
 def create_indexes(op: Operations, indexes: dict[str, str]) -> None:
@@ -157,6 +175,15 @@ def create_tables(op: Operations) -> None:
     CONSTRAINT pk_chamvi_run_waits PRIMARY KEY (waiter_id, awaited_id),
     CONSTRAINT fk_chamvi_run_waits_waiter_id FOREIGN KEY (waiter_id)
         REFERENCES chamvi_runs ON DELETE CASCADE)""")
+
+
+def extend_conversations(op: Operations) -> None:
+    op.execute("ALTER TABLE chamvi_conversation_operations ADD retries integer")
+    op.execute("ALTER TABLE chamvi_conversations ADD earlier_item_count integer NOT NULL DEFAULT 0")
+    op.execute("""UPDATE chamvi_conversations AS chat SET earlier_item_count = (
+        SELECT count(*) FROM chamvi_conversation_items
+        WHERE scope_id = chat.id AND generation < chat.generation)
+    WHERE generation > 0""")
 
 
 def form_lines(op: Operations) -> None:

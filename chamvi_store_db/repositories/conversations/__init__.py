@@ -8,6 +8,7 @@ from typing import Final, Self
 
 from chamvi_store_db import limits as check
 from chamvi_store_db.errors import InvalidRunStateError, invalid
+from chamvi_store_db.limits import Id
 from chamvi_store_db.protocols import ConversationRepository
 from chamvi_store_db.records.conversations import (
     DEFAULT_LIMITS,
@@ -65,7 +66,7 @@ class Conversations(Repository, ConversationRepository):
         found, total = self._items(checks.scope(scope), *checks.page(limit, offset))
         return Page([rows.to_item(row) for row in found], total)
 
-    def pending_emits(self, scope: ConversationScope, run_id: str) -> list[ConversationItem]:
+    def pending_emits(self, scope: ConversationScope, run_id: Id) -> list[ConversationItem]:
         """The run's replies that were prepared and not confirmed, oldest first."""
         return [rows.to_item(row) for row in self._pending(checks.scope(scope), checks.run_id(run_id))]
 
@@ -74,14 +75,17 @@ class Conversations(Repository, ConversationRepository):
         found, total = self._notes(checks.scope(scope), *checks.page(limit, offset), self._now())
         return Page([rows.to_note(row) for row in found], total)
 
-    def find_one_note(self, scope: ConversationScope, key: str) -> ConversationNote | None:
+    def find_one_note(self, scope: ConversationScope, key: Id) -> ConversationNote | None:
         row = self._note(checks.scope(scope), check.lookup(key, "key", checks.NOTE_KEY), self._now())
         return None if row is None else rows.to_note(row)
 
     def begin_turn(
-        self, scope: ConversationScope, run_id: str, text: str, *, limits: ConversationLimits = DEFAULT_LIMITS
+        self, scope: ConversationScope, run_id: Id, text: str, *, limits: ConversationLimits = DEFAULT_LIMITS
     ) -> TurnReady | TurnBusy | TurnStale:
-        """Gives the run the turn and what it recalls. The owner gets the same snapshot on a retry."""
+        """Gives the run the turn and what it recalls. The owner gets the same snapshot if it asks again.
+
+        A run whose turn has ended gets another only after `queue.retry`.
+        """
         current = checks.scope(scope)
         run_id, text = checks.run_id(run_id), checks.input_text(text)
         check.instance(limits, ConversationLimits, "limits")
@@ -93,7 +97,7 @@ class Conversations(Repository, ConversationRepository):
         return self._atomically(work)
 
     def end_turn(
-        self, scope: ConversationScope, run_id: str, *, confirmed_emit_ids: Collection[str] = ()
+        self, scope: ConversationScope, run_id: Id, *, confirmed_emit_ids: Collection[Id] = ()
     ) -> None:
         """Frees the turn if the run holds it. Its pending replies become sent if listed, else unknown."""
         current, run_id = checks.scope(scope), checks.run_id(run_id)
@@ -110,13 +114,16 @@ class Conversations(Repository, ConversationRepository):
         self,
         scope: ConversationScope,
         *,
-        item_id: str,
-        run_id: str,
+        item_id: Id,
+        run_id: Id,
         text: str,
-        effect_key: str | None = None,
+        effect_key: Id | None = None,
         target: EmitTarget | None = None,
     ) -> bool:
-        """Journals a reply before it is sent. `False` for a repeat, which may have been sent already."""
+        """Journals a reply before it is sent. `False` for a repeat, which may have been sent already.
+
+        A retried run gets `True` again for a reply that its earlier turn left `unknown`.
+        """
         current = checks.scope(scope)
 
         def work(repository: Self) -> bool:
@@ -126,14 +133,14 @@ class Conversations(Repository, ConversationRepository):
 
         return self._atomically(work)
 
-    def confirm_emit(self, scope: ConversationScope, item_id: str) -> None:
+    def confirm_emit(self, scope: ConversationScope, item_id: Id) -> None:
         """Marks the owner's reply as sent. Repeats succeed until the turn ends."""
         current, item = checks.scope(scope), check.lookup(item_id, "item_id", checks.SHORT)
 
         def work(repository: Self) -> None:
             chat = repository._lock_scope(current)
             chat = turns.owned(chat, chat and chat.owner)
-            if not chat.confirm(item):
+            if not chat.mark(item, "sent"):
                 raise InvalidRunStateError("the run that holds the turn has no such item", run_id=chat.owner)
 
         self._atomically(work)

@@ -53,13 +53,18 @@ class Trimmed(NamedTuple):
     notes: int
 
 
+class Tries(NamedTuple):
+    retries: int | None
+    """How often `queue.retry` has queued the run again. `None` if there is no such run."""
+    retries_at_turn: int | None
+    """What the receipt of its turn says, if it has left one."""
+
+
 class Survey(NamedTuple):
     """What a new turn needs to know of the current generation, as it would be after the age trim."""
 
     has_input: bool
-    has_receipt: bool
-    """Whether the run has left a receipt of its turn."""
-    run_exists: bool
+    tries: Tries
     has_aged: bool
     """Whether the age trim has anything to remove."""
     stored_items: int
@@ -95,6 +100,12 @@ class Chat(ABC):
         """Also keeps the run from being deleted. About `expected` items will be asked for."""
 
     @abstractmethod
+    def tries(self, run_id: str) -> Tries: ...
+
+    @abstractmethod
+    def count_sent(self, run_id: str) -> int: ...
+
+    @abstractmethod
     def texts(self, seqs: list[int], keys: list[str]) -> Texts: ...
 
     @abstractmethod
@@ -122,8 +133,8 @@ class Chat(ABC):
         """Adds the item, or gives the one that has its id."""
 
     @abstractmethod
-    def confirm(self, item_id: str | None) -> bool:
-        """Marks the owner's item as sent if it is pending. `False` if the owner has no such item."""
+    def mark(self, item_id: str | None, status: Literal["pending", "sent"]) -> bool:
+        """Gives the owner's item that status. `False` if the owner has no such item."""
 
     @abstractmethod
     def note_state(self, operation_id: str, key: str | None, now: datetime) -> NoteState: ...

@@ -56,27 +56,40 @@ def begin(
     chat: Chat, run_id: str, text: str, bounds: ConversationLimits, now: datetime
 ) -> TurnReady | TurnBusy:
     if chat.owner == run_id:
+        tries = chat.tries(run_id)
+        if tries.retries and tries.retries != tries.retries_at_turn:  # retried while it held the turn
+            chat.write_receipt(rows.turn_receipt_row(run_id, tries.retries, chat.generation, now))
         return TurnReady(rows.to_snapshot(chat.row, chat.snapshot()))
     checks.input_text(text, bounds.max_item_bytes)
     if chat.owner is not None:
         return TurnBusy(chat.owner)
     aged = aging(now, bounds, spare=run_id)
     survey = chat.survey(run_id, aged, expected=bounds.max_items)
-    if survey.has_input or survey.has_receipt:
-        raise InvalidRunStateError(f"run {quoted(run_id)} has already had its turn", run_id=run_id)
-    if not survey.run_exists:
-        raise RunNotFoundError(run_id)
-
+    retries = _admit(run_id, survey)
+    if retries:
+        survey = survey._replace(sent_items=survey.sent_items - chat.count_sent(run_id))
     turn = _recall(chat, survey, bounds, run_id, now)
-    item = rows.input_row(run_id, text, now) if text else None
+    item = rows.input_row(run_id, text, now) if text and not survey.has_input else None
     stored, most = survey.stored_items + bool(item), bounds.max_stored_items
     excess = 0 if most is None else max(stored - most, 0)
     if excess or survey.has_aged:
         chat.trim(aged, {chat.generation: excess})
     chat.begin(turn, item)
-    if item is None:
-        chat.write_receipt(rows.turn_receipt_row(run_id, chat.generation, now))
+    if retries or item is None:
+        chat.write_receipt(rows.turn_receipt_row(run_id, retries, chat.generation, now))
     return TurnReady(rows.to_snapshot(chat.row, turn))
+
+
+def _admit(run_id: str, survey: Survey) -> int:
+    """The run's retries. It has one turn at first, and one more after each of them."""
+    retries, at_turn = survey.tries
+    if at_turn is None and survey.has_input:
+        at_turn = 0
+    if at_turn is not None and (retries is None or retries <= at_turn):
+        raise InvalidRunStateError(f"run {quoted(run_id)} has already had its turn", run_id=run_id)
+    if retries is None:
+        raise RunNotFoundError(run_id)
+    return retries
 
 
 def _recall(chat: Chat, survey: Survey, bounds: ConversationLimits, run_id: str, now: datetime) -> TurnRow:
@@ -97,9 +110,12 @@ def _recall(chat: Chat, survey: Survey, bounds: ConversationLimits, run_id: str,
 
 def prepare_emit(chat: Chat, reply: ItemRow) -> bool:
     stored = chat.add_item(reply)
-    if stored is not None and not rows.same_content(stored, reply):
+    if stored is None:
+        return True
+    if not rows.same_content(stored, reply):
         raise invalid("item_id", "is already used for an item with other content")
-    return stored is None
+    # Only an ended turn leaves a reply unknown, so its run has been retried in order to send it.
+    return stored["status"] == "unknown" and chat.mark(reply["id"], "pending")
 
 
 def apply_note(chat: Chat, operation: SetNote | RemoveNote, now: datetime) -> NoteSet | NoteRemoved:
