@@ -3,30 +3,31 @@
 from sqlalchemy.util import greenlet_spawn
 
 from chamvi_store_db.asyncio.bridge import Face
+from chamvi_store_db.limits import Id
 from chamvi_store_db.protocols import Bytes
 from chamvi_store_db.records.runs import Artifact
 from chamvi_store_db.repositories.artifacts import Artifacts
 
 
 class AsyncArtifactRepository(Face[Artifacts]):
-    async def find(self, run_id: str) -> list[Artifact]:
+    async def find(self, run_id: Id) -> list[Artifact]:
         """The run's artifacts by `created_at`, then id."""
         return await greenlet_spawn(self._sync.find, run_id)
 
-    async def find_one(self, id: str) -> Artifact | None:
+    async def find_one(self, id: Id) -> Artifact | None:
         return await greenlet_spawn(self._sync.find_one, id)
 
-    async def find_one_or_fail(self, id: str) -> Artifact:
+    async def find_one_or_fail(self, id: Id) -> Artifact:
         return await greenlet_spawn(self._sync.find_one_or_fail, id)
 
-    async def find_or_fail(self, run_id: str) -> list[Artifact]:
+    async def find_or_fail(self, run_id: Id) -> list[Artifact]:
         return await greenlet_spawn(self._sync.find_or_fail, run_id)
 
     async def insert(self, artifact: Artifact, data: Bytes) -> bool:
         """`False`, keeping what is stored, if the id exists. The run need not exist yet."""
         return await greenlet_spawn(self._sync.insert, artifact, data)
 
-    async def read(self, id: str) -> bytes | None:
+    async def read(self, id: Id) -> bytes | None:
         """The bytes, which no other call loads."""
         return await greenlet_spawn(self._sync.read, id)
 

@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 from sqlalchemy.util import greenlet_spawn
 
 from chamvi_store_db.asyncio.bridge import Face
+from chamvi_store_db.limits import Id
 from chamvi_store_db.records.data import (
     IdempotencyClaim,
 )
@@ -12,7 +13,7 @@ from chamvi_store_db.repositories.idempotency import Idempotency
 
 
 class AsyncIdempotencyRepository(Face[Idempotency]):
-    async def claim(self, scope: str, key: str, run_id: str, ttl: timedelta) -> IdempotencyClaim:
+    async def claim(self, scope: Id, key: Id, run_id: Id, ttl: timedelta) -> IdempotencyClaim:
         """The first caller creates the key. Until it expires, the others get that caller's run id."""
         return await greenlet_spawn(self._sync.claim, scope, key, run_id, ttl)
 

@@ -5,11 +5,12 @@ from datetime import datetime, timedelta
 from sqlalchemy.util import greenlet_spawn
 
 from chamvi_store_db.asyncio.bridge import Face
+from chamvi_store_db.limits import Id
 from chamvi_store_db.repositories.locks import Locks
 
 
 class AsyncLockRepository(Face[Locks]):
-    async def acquire(self, key: str, owner: str, ttl: timedelta) -> bool:
+    async def acquire(self, key: Id, owner: Id, ttl: timedelta) -> bool:
         """Wins if nobody holds the lock, `owner` included."""
         return await greenlet_spawn(self._sync.acquire, key, owner, ttl)
 
@@ -17,10 +18,10 @@ class AsyncLockRepository(Face[Locks]):
         """Deletes what has expired by `now`, or by the clock, in short batches. Returns how many."""
         return await greenlet_spawn(self._sync.purge_expired, now, dry_run=dry_run)
 
-    async def release(self, key: str, owner: str) -> None:
+    async def release(self, key: Id, owner: Id) -> None:
         """Does nothing unless `owner` holds the lock."""
         return await greenlet_spawn(self._sync.release, key, owner)
 
-    async def renew(self, key: str, owner: str, ttl: timedelta) -> bool:
+    async def renew(self, key: Id, owner: Id, ttl: timedelta) -> bool:
         """Moves the expiry of `owner`'s live lock to now + `ttl`."""
         return await greenlet_spawn(self._sync.renew, key, owner, ttl)

@@ -6,6 +6,7 @@ from typing import Any
 from sqlalchemy.util import greenlet_spawn
 
 from chamvi_store_db.asyncio.bridge import Face
+from chamvi_store_db.limits import Id
 from chamvi_store_db.records.data import (
     Document,
     StateEntry,
@@ -14,10 +15,10 @@ from chamvi_store_db.repositories.state import State
 
 
 class AsyncStateRepository(Face[State]):
-    async def delete(self, agent: str, key: str) -> None:
+    async def delete(self, agent: str, key: Id) -> None:
         return await greenlet_spawn(self._sync.delete, agent, key)
 
-    async def delete_document(self, agent: str, collection: str, id: str) -> None:
+    async def delete_document(self, agent: str, collection: str, id: Id) -> None:
         return await greenlet_spawn(self._sync.delete_document, agent, collection, id)
 
     async def find(self, agent: str, *, limit: int | None = None, offset: int = 0) -> list[StateEntry]:
@@ -37,14 +38,14 @@ class AsyncStateRepository(Face[State]):
             self._sync.find_documents_or_fail, agent, collection, where=where, limit=limit
         )
 
-    async def find_many(self, agent: str, keys: Collection[str]) -> dict[Any, Any]:
+    async def find_many(self, agent: str, keys: Collection[Id]) -> dict[Any, Any]:
         """The values of those keys that are stored, in the order given, from one snapshot."""
         return await greenlet_spawn(self._sync.find_many, agent, keys)
 
-    async def find_one(self, agent: str, key: str, default: Any = None) -> Any:
+    async def find_one(self, agent: str, key: Id, default: Any = None) -> Any:
         return await greenlet_spawn(self._sync.find_one, agent, key, default)
 
-    async def find_one_or_fail(self, agent: str, key: str) -> Any:
+    async def find_one_or_fail(self, agent: str, key: Id) -> Any:
         return await greenlet_spawn(self._sync.find_one_or_fail, agent, key)
 
     async def find_or_fail(
@@ -52,7 +53,7 @@ class AsyncStateRepository(Face[State]):
     ) -> list[StateEntry]:
         return await greenlet_spawn(self._sync.find_or_fail, agent, limit=limit, offset=offset)
 
-    async def set(self, agent: str, key: str, value: Any) -> None:
+    async def set(self, agent: str, key: Id, value: Any) -> None:
         """Stores a value. `None` is one."""
         return await greenlet_spawn(self._sync.set, agent, key, value)
 
@@ -60,6 +61,6 @@ class AsyncStateRepository(Face[State]):
         """Stores all the values or none."""
         return await greenlet_spawn(self._sync.set_many, agent, mapping)
 
-    async def upsert_document(self, agent: str, collection: str, id: str, doc: Any) -> None:
+    async def upsert_document(self, agent: str, collection: str, id: Id, doc: Any) -> None:
         """Stores any JSON value, replacing the whole document."""
         return await greenlet_spawn(self._sync.upsert_document, agent, collection, id, doc)

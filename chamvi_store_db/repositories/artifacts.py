@@ -4,6 +4,7 @@ from abc import abstractmethod
 
 from chamvi_store_db import limits
 from chamvi_store_db.errors import InvalidRunStateError, quoted
+from chamvi_store_db.limits import Id
 from chamvi_store_db.protocols import ArtifactRepository, Bytes
 from chamvi_store_db.records.runs import Artifact
 from chamvi_store_db.repositories.base import Repository
@@ -25,21 +26,21 @@ class Artifacts(Repository, ArtifactRepository):
             run_id=row["run_id"],
         )
 
-    def find_one(self, id: str) -> Artifact | None:
+    def find_one(self, id: Id) -> Artifact | None:
         row = self._get(limits.lookup(id, "id", limits.ID))
         return None if row is None else to_artifact(row)
 
-    def find(self, run_id: str) -> list[Artifact]:
+    def find(self, run_id: Id) -> list[Artifact]:
         """The run's artifacts by `created_at`, then id."""
         return [to_artifact(row) for row in self._list(limits.lookup(run_id, "run_id", limits.ID))]
 
-    def find_one_or_fail(self, id: str) -> Artifact:
+    def find_one_or_fail(self, id: Id) -> Artifact:
         return super().find_one_or_fail(limits.spelling(id, "id"))
 
-    def find_or_fail(self, run_id: str) -> list[Artifact]:
+    def find_or_fail(self, run_id: Id) -> list[Artifact]:
         return super().find_or_fail(limits.spelling(run_id, "run_id"))
 
-    def read(self, id: str) -> bytes | None:
+    def read(self, id: Id) -> bytes | None:
         """The bytes, which no other call loads."""
         return self._read(limits.lookup(id, "id", limits.ID))
 

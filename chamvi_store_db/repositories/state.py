@@ -6,6 +6,7 @@ from typing import Any
 
 from chamvi_store_db import limits, values
 from chamvi_store_db.errors import invalid
+from chamvi_store_db.limits import Id
 from chamvi_store_db.protocols import StateRepository
 from chamvi_store_db.records.data import Document, StateEntry
 from chamvi_store_db.repositories.base import Repository
@@ -34,7 +35,7 @@ class _ByText(dict[Any, Any]):
 
 
 class State(Repository, StateRepository):
-    def set(self, agent: str, key: str, value: Any) -> None:
+    def set(self, agent: str, key: Id, value: Any) -> None:
         """Stores a value. `None` is one."""
         agent, key = limits.text(agent, "agent", limits.AGENT), limits.identifier(key, "key", limits.KEY)
         self._set(agent, key, values.encode(value, "value"))
@@ -52,17 +53,17 @@ class State(Repository, StateRepository):
         if texts:
             self._set_many(agent, texts)
 
-    def delete(self, agent: str, key: str) -> None:
+    def delete(self, agent: str, key: Id) -> None:
         self._delete(_agent(agent), limits.lookup(key, "key", limits.KEY))
 
-    def find_one(self, agent: str, key: str, default: Any = None) -> Any:
+    def find_one(self, agent: str, key: Id, default: Any = None) -> Any:
         text = self._get(_agent(agent), limits.lookup(key, "key", limits.KEY))
         return default if text is None else values.decode(text)
 
-    def find_one_or_fail(self, agent: str, key: str) -> Any:
+    def find_one_or_fail(self, agent: str, key: Id) -> Any:
         return super().find_one_or_fail(agent, limits.spelling(key, "key"))
 
-    def find_many(self, agent: str, keys: Collection[str]) -> dict[Any, Any]:
+    def find_many(self, agent: str, keys: Collection[Id]) -> dict[Any, Any]:
         """The values of those keys that are stored, in the order given, from one snapshot."""
         keys = list(limits.several(keys, "keys"))
         wanted = limits.lookups(keys, "keys", limits.KEY)
@@ -77,11 +78,11 @@ class State(Repository, StateRepository):
         )
         return [StateEntry(key, values.decode(text)) for key, text in found]
 
-    def upsert_document(self, agent: str, collection: str, id: str, doc: Any) -> None:
+    def upsert_document(self, agent: str, collection: str, id: Id, doc: Any) -> None:
         """Stores any JSON value, replacing the whole document."""
         self._upsert_document(document_row(agent, collection, id, doc))
 
-    def delete_document(self, agent: str, collection: str, id: str) -> None:
+    def delete_document(self, agent: str, collection: str, id: Id) -> None:
         self._delete_document(
             _agent(agent),
             limits.lookup(collection, "collection", limits.NAME),
