@@ -12,7 +12,7 @@ class AsyncCheckpointRepository(Face[Checkpoints]):
     async def find_one(self, run_id: Id) -> Checkpoint | None:
         return await greenlet_spawn(self._sync.find_one, run_id)
 
-    async def find_one_or_fail(self, run_id: str) -> Checkpoint:
+    async def find_one_or_fail(self, run_id: Id) -> Checkpoint:
         return await greenlet_spawn(self._sync.find_one_or_fail, run_id)
 
     async def save(self, checkpoint: Checkpoint | CheckpointAppend) -> None:

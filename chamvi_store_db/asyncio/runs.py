@@ -80,7 +80,7 @@ class AsyncRunRepository(Face[Runs]):
     async def find_one(self, id: Id) -> Run | None:
         return await greenlet_spawn(self._sync.find_one, id)
 
-    async def find_one_or_fail(self, id: str) -> Run:
+    async def find_one_or_fail(self, id: Id) -> Run:
         return await greenlet_spawn(self._sync.find_one_or_fail, id)
 
     async def find_or_fail(

@@ -15,7 +15,7 @@ class AsyncStepRepository(Face[Steps]):
         """The run's steps by index, then by insertion."""
         return await greenlet_spawn(self._sync.find, run_id)
 
-    async def find_or_fail(self, run_id: str) -> list[Step]:
+    async def find_or_fail(self, run_id: Id) -> list[Step]:
         return await greenlet_spawn(self._sync.find_or_fail, run_id)
 
     async def follow(self, run_id: Id, *, after: int = 0) -> AsyncIterator[Step]:

@@ -135,3 +135,6 @@ class Checkpoints(Repository, CheckpointRepository):
         known = self._hints.get(id)
         self._hints.put(id, known if known and known.head == stored.head else Hint(stored.head))
         return to_checkpoint(stored.row, stored.chunks)
+
+    def find_one_or_fail(self, run_id: Id) -> Checkpoint:
+        return super().find_one_or_fail(limits.spelling(run_id, "run_id"))

@@ -33,7 +33,7 @@ def lookup_id(id: object, field: str = "id") -> str | None:
 
 
 def not_found(id: object) -> RunNotFoundError:
-    return RunNotFoundError(str(limits.spelled(id)))
+    return RunNotFoundError(limits.spelling(id, "id"))
 
 
 class RunTable(ABC):

@@ -78,6 +78,9 @@ class Runs(Repository, RunRepository):
         row = self._runs.get(lookup_id(id))
         return None if row is None else to_run(row)
 
+    def find_one_or_fail(self, id: Id) -> Run:
+        return super().find_one_or_fail(limits.spelling(id, "id"))
+
     def update(
         self,
         id: Id,

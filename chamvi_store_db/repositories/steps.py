@@ -51,6 +51,9 @@ class Steps(Repository, StepRepository):
         """The run's steps by index, then by insertion."""
         return [to_step(row) for row in self._list(lookup_id(run_id, "run_id"))]
 
+    def find_or_fail(self, run_id: Id) -> list[Step]:
+        return super().find_or_fail(limits.spelling(run_id, "run_id"))
+
     def follow(self, run_id: Id, *, after: int = 0) -> Iterator[Step]:
         """The run's steps in the order stored, less the first `after`, then each new one until it ends."""
         self._runs.require_no_transaction("steps.follow")

@@ -105,7 +105,7 @@ def _waiting(waiting: Any, field: str) -> tuple[Any, ...]:
         text,
         limits.identifier(waiting.approval_id, "waiting.approval_id", limits.NAME),
         artifact_ids(id for part in (waiting, *options) for id in part.artifacts or ()),
-        [digest(limits.string(limits.spelled(option.id), field)) for option in options] or None,
+        [digest(limits.spelling(option.id, field)) for option in options] or None,
     )
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from sqlalchemy.exc import OperationalError
 
 from chamvi_store_db import (
     ChamviError,
@@ -143,15 +144,110 @@ def test_of_two_saves_the_higher_is_stored_whole(store, engine, admin, behind, r
     assert admin.value("SELECT count(*) FROM chamvi_checkpoint_messages") == 1
 
 
-def test_two_workers_that_each_see_a_first_in_line_start_one_run_of_the_key(store, behind):
-    store.queue.enqueue(make_run("newer", concurrency_key="key", created_at=at(1)))
+def test_a_run_that_comes_due_while_a_later_one_is_being_taken_neither_starts_nor_holds_up_a_claim(
+    store, clock
+):
+    store.queue.submit("support", id="earlier", concurrency_key="key", delay=TTL / 2)
+    store.queue.submit("support", id="taken", concurrency_key="key")
+    with store.transaction() as held:
+        (taken,) = take(held)
+        clock.advance(TTL / 2)
+        store.queue.submit("support", id="free")
+        assert [run.id for run in store.queue.claim_next("other", TTL, limit=9)] == ["free"]
+    assert take(store) == []
+    store.queue.finish(taken, "completed")
+    assert [run.id for run in take(store)] == ["earlier"]
 
-    def take_then_be_overtaken(held):
+
+def test_a_run_that_was_claimed_while_an_update_waited_to_displace_it_keeps_its_key(store, behind):
+    store.queue.submit("support", id="earlier", concurrency_key="key", delay=TTL)
+    store.queue.submit("support", id="taken", concurrency_key="key")
+    behind(take, lambda store: store.runs.update("earlier", available_at=None))
+    assert take(store) == []
+    assert [run.id for run in store.runs.find(status="running").data] == ["taken"]
+
+
+def test_a_claim_passes_over_a_locked_key_and_a_locked_agent(store, clock):
+    store.queue.set_limit("limited", 5)
+    store.queue.submit_many("limited", [1, 2])
+    store.queue.submit("support", id="reminder", concurrency_key="key", delay=TTL / 2)
+    with store.transaction() as held:
         assert len(take(held)) == 1
-        store.queue.enqueue(make_run("older", concurrency_key="key"))
+        held.queue.submit("support", id="later", concurrency_key="key")
+        clock.advance(TTL / 2)
+        store.queue.submit("support", id="free")
+        assert [run.id for run in store.queue.claim_next("other", TTL, limit=9)] == ["free"]
+    assert [run.agent for run in take(store) + take(store)] == ["limited", "support"]
+    assert store.runs.find_one("reminder").status == "running"
 
-    assert behind(take_then_be_overtaken, take) == []
-    assert [run.id for run in store.runs.find(status="running").data] == ["newer"]
+
+@pytest.mark.parametrize("cancel_first", [True, False])
+def test_a_child_that_is_submitted_as_its_parent_is_cancelled_is_cancelled(store, behind, run, cancel_first):
+    calls = (
+        lambda store: store.queue.cancel("run"),
+        lambda store: store.queue.submit("x", id="child", parent=run),
+    )
+    behind(*calls if cancel_first else reversed(calls))
+    assert store.runs.find_one("child").status == "cancelled"
+
+
+def test_an_open_submit_of_a_child_holds_up_no_turn_of_its_parent(store, run):
+    with store.transaction() as held:
+        held.queue.submit("x", parent=run, concurrency_key="key")
+        store.queue.record_progress(run, steps=[make_step()], renew=TTL)
+        assert store.queue.release(run).status == "interrupted"
+
+
+@pytest.mark.parametrize("pause_first", [True, False])
+def test_a_run_that_ends_as_another_pauses_for_it_wakes_it(store, behind, run, pause_first):
+    store.queue.submit("x", id="other")
+    (other,) = take(store)
+    calls = (
+        lambda store: store.queue.pause_for(run, ["other"]),
+        lambda store: store.queue.finish(other, "failed"),
+    )
+    behind(*calls if pause_first else reversed(calls))
+    assert [run.id for run in take(store)] == ["run"]
+
+
+@pytest.mark.parametrize("submit_first", [True, False])
+def test_a_run_that_joins_a_line_as_its_holder_ends_is_not_stranded(store, behind, submit_first):
+    store.queue.submit("x", concurrency_key="key")
+    (holder,) = take(store)
+    calls = (
+        lambda store: store.queue.submit("x", id="next", concurrency_key="key"),
+        lambda store: store.queue.finish(holder, "failed"),
+    )
+    behind(*calls if submit_first else reversed(calls))
+    assert [run.id for run in take(store)] == ["next"]
+
+
+def test_an_old_snapshot_cannot_join_a_line_that_has_emptied_since(store, engine):
+    store.queue.submit("x", id="holder", concurrency_key="key")
+    with engine.connect().execution_options(isolation_level="REPEATABLE READ") as connection:
+        store.using(connection).runs.find()
+        store.queue.cancel("holder")
+        with pytest.raises(OperationalError, match="serialize"):
+            store.using(connection).queue.submit("x", concurrency_key="key")
+
+
+def test_renew_waits_for_no_run_that_a_transaction_holds(store, clock, run):
+    store.queue.submit("x")
+    (other,) = take(store)
+    clock.advance(TTL / 2)
+    with store.transaction() as held:
+        held.queue.record_progress(run)
+        answers = store.queue.renew([run, other], TTL)
+    assert [answer.claim_expires_at for answer in answers] == [START + TTL, START + TTL * 1.5]
+
+
+def test_a_follower_misses_no_step_of_two_that_commit_out_of_order(store, behind, run):
+    behind(
+        lambda held: held.steps.insert(make_step(index=1)),
+        lambda store: store.steps.insert(make_step(index=0)),
+    )
+    store.queue.finish(run, "completed")
+    assert [step.index for step in store.steps.follow("run")] == [1, 0]
 
 
 def test_a_worker_does_not_start_the_second_run_of_a_key_while_the_first_is_being_taken(store):

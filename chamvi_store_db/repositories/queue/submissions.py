@@ -79,7 +79,7 @@ def optional_key(key: object, field: str = "key") -> str | None:
 
 
 def _escaped(part: object) -> str:
-    return quote(limits.string(limits.spelled(part), "scope"), safe="!'()*", errors="surrogatepass")
+    return quote(limits.spelling(part, "scope"), safe="!'()*", errors="surrogatepass")
 
 
 def submit_scope(agent: str, scope_id: str | None) -> str:

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from chamvi_store_db.testing.contract.queue.waiting import WaitingCases
+
 # Before their import, or a failing case would not show the values that it compared.
 _MODULES = {module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])}
 pytest.register_assert_rewrite(*(f"{__package__}.{name}" for name in _MODULES - {"samples", "suite"}))
@@ -50,5 +52,5 @@ class SerialStoreContract(
     """`StoreContract` without its races, for a store that only one thread can use."""
 
 
-class StoreContract(SerialStoreContract, RaceCases):
+class StoreContract(SerialStoreContract, RaceCases, WaitingCases):
     """A test class inherits this, and adds a `store` fixture: an empty store on the `clock` fixture."""
