@@ -6,6 +6,7 @@ from typing import Any, Final, TypeVar
 
 from sqlalchemy import (
     JSON,
+    Alias,
     BigInteger,
     BindParameter,
     ColumnElement,
@@ -21,6 +22,7 @@ from sqlalchemy import (
     cast,
     func,
     literal,
+    literal_column,
     null,
     select,
     true,
@@ -134,6 +136,11 @@ def unindexed(condition: Sql) -> Sql:
 def found(query: Select[Any]) -> Sql:
     """EXISTS as one lookup for each outer row. The planner may turn a plain one into a join over a table."""
     return query.limit(1).scalar_subquery().is_not(None)
+
+
+def row_address(table: Table | Alias) -> Sql:
+    """Finds again a row that this transaction has locked. `= ANY` cannot match a key of several columns."""
+    return literal_column(f"{table.name}.ctid", Text)
 
 
 def constant(value: object) -> Sql:

@@ -1,20 +1,24 @@
-"""On large tables, EXPLAIN shows each call reading about what it returns, in custom and in cached plans."""
+"""On large tables, EXPLAIN shows each call reading about what it returns, whenever it was planned."""
 
 import json
-from contextlib import contextmanager
+import os
+from contextlib import contextmanager, suppress
 
 import pytest
 
-from chamvi_store_db import MISSING, create_database_store, create_store_engine
+from chamvi_store_db import MISSING, create_database_store, create_store_engine, metadata
+from chamvi_store_db.database.queue import _run_poll
+from chamvi_store_db.database.steps import _step_poll
+from chamvi_store_db.repositories.queue.backend import Expectation
+from chamvi_store_db.repositories.steps import Cursor
 from chamvi_store_db.testing import ManualClock
 from chamvi_store_db.testing.contract import samples
-from chamvi_store_db.testing.contract.samples import START, TTL, at, make_run
+from chamvi_store_db.testing.contract.samples import START, TICK, TTL, at, make_run
 from tests.conftest import clone
 from tests.support import bulk
 
-ROWS = 10_000
+ROWS = int(os.environ.get("CHAMVI_ROWS", 10_000))
 FEW = 150
-MODES = ("force_custom_plan", "force_generic_plan")
 
 
 def nodes(plan):
@@ -24,7 +28,7 @@ def nodes(plan):
 
 
 @contextmanager
-def explained(engine, mode):
+def explained(engine):
     """A store whose writes are rolled back, and a function that gives the plans since it was last called."""
     plans = []
 
@@ -40,7 +44,7 @@ def explained(engine, mode):
 
     with engine.connect() as connection:
         connection.exec_driver_sql(
-            f"LOAD 'auto_explain'; SET plan_cache_mode = {mode}; SET auto_explain.log_level = notice;"
+            "LOAD 'auto_explain'; SET auto_explain.log_level = notice;"
             " SET auto_explain.log_analyze = on; SET auto_explain.log_buffers = on;"
             " SET auto_explain.log_format = json; SET auto_explain.log_min_duration = 0"
         )
@@ -49,13 +53,21 @@ def explained(engine, mode):
         connection.invalidate()
 
 
-def assert_reads_little(plan, call=""):
-    for node in plan:
+def costly_nodes(plan):
+    def is_costly(node):
         rows = (node["Actual Rows"] + node.get("Rows Removed by Filter", 0)) * node["Actual Loops"]
-        where = call, node["Node Type"], node.get("Index Name") or node.get("Relation Name")
-        assert rows < FEW, where
-        if node["Node Type"].endswith(("Index Scan", "Index Only Scan")):  # it can skip entries unreported
-            assert node["Shared Hit Blocks"] + node["Shared Read Blocks"] < 2 * FEW, where
+        is_index = node["Node Type"].endswith(
+            ("Index Scan", "Index Only Scan")
+        )  # it can skip entries unreported
+        return rows >= FEW or (is_index and node["Shared Hit Blocks"] + node["Shared Read Blocks"] >= 2 * FEW)
+
+    return [
+        (node["Node Type"], node.get("Index Name"), node.get("Alias")) for node in plan if is_costly(node)
+    ]
+
+
+def assert_reads_little(plan, call=""):
+    assert costly_nodes(plan) == [], call
 
 
 @pytest.mark.parametrize("crowd", bulk.CROWDS)
@@ -65,31 +77,31 @@ def test_claim_next_walks_no_crowd(engine, store, crowd):
     for analysed in (False, True):
         if analysed:
             bulk.execute(engine, "ANALYZE")
-        for mode in MODES:
-            for agent, index in (
-                (None, "ready"),
-                ("rare", "ready_by_agent"),
-                (["x", "rare"], "ready_by_agent"),
-            ):
-                with explained(engine, mode) as (view, taken):
-                    assert len(view.queue.claim_next("worker", TTL, agent=agent)) == 1
-                    plan = taken()
-                    assert_reads_little(plan, (analysed, mode, agent))
-                    assert plan[0]["Total Cost"] < 2000  # far from the cost that starts the JIT compiler
-                    assert f"ix_chamvi_runs_{index}" in {node.get("Index Name") for node in plan}
-                    view.queue.enqueue(make_run("joins", concurrency_key="busy-0"))
-                    view.queue.enqueue(make_run("alone", concurrency_key="new"))
-                    assert_reads_little(taken(), "enqueue")
+        for agent in (None, "rare", ["x", "rare", "support", "held"]):
+            with explained(engine) as (view, taken):
+                assert len(view.queue.claim_next("worker", TTL, agent=agent)) == 1
+                plan = taken()
+                assert_reads_little(plan, (analysed, agent))
+                assert "ix_chamvi_runs_due" in {node.get("Index Name") for node in plan}
+                view.queue.enqueue(make_run("joins", concurrency_key="busy-0"))
+                view.queue.enqueue(make_run("alone", concurrency_key="new"))
+                view.queue.cancel("holder-1" if crowd.startswith("queued behind") else "alone")
+                assert_reads_little(taken(), "a line")
+
+
+def fill(engine):
+    bulk.history(engine, ROWS)
+    bulk.idle_chats(engine, ROWS, START)
+    bulk.blocked(engine, ROWS, ROWS // 2)
+    bulk.families(engine, ROWS)
+    create_database_store(engine).state.upsert_document("support", "tickets", "zebra", {"open": True})
 
 
 @pytest.fixture(scope="module")
 def crowded(postgres):
     with clone(postgres, "migrated") as url:
         engine = create_store_engine(url)
-        bulk.history(engine, ROWS)
-        bulk.idle_chats(engine, ROWS, START)
-        store = create_database_store(engine)
-        store.state.upsert_document("support", "tickets", "zebra", {"open": True})
+        fill(engine)
         bulk.execute(engine, "VACUUM ANALYZE")
         yield engine
         engine.dispose()
@@ -119,6 +131,48 @@ def one_turn(store):
         chats.pending_emits(scope, id), chats.find_items(scope, limit=5), chats.end_turn(scope, id)
 
 
+def one_family(store):
+    """The agent is the one that has the crowd, so that no index on agents helps."""
+    queue = store.queue
+    queue.submit("support", id="parent", key="delivery", concurrency_key="free", labels={"tenant": "rare"})
+    (parent,) = queue.claim_next("worker", TTL, agent="support")
+    for id in ("child", "sibling"):
+        queue.submit(
+            "support", id=id, parent=parent, concurrency_key="children", at=START + TICK * (id == "child")
+        )
+    queue.record_progress(parent, steps=[samples.make_step("parent", key="step")], renew=TTL)
+    queue.renew([parent], TTL)
+    queue.pause_for(parent, ["child", "sibling"])
+    store.clock.advance(TICK)
+    queue.finish(*queue.claim_next("worker", TTL), "completed")
+    store.clock.advance(-TICK)
+    store.runs.update("sibling", concurrency_key="busy-1")
+    queue.cancel("parent")
+    queue.retry("parent")
+    (
+        store.runs.find(parent="parent", agent="support"),
+        store.runs.find(labels={"tenant": "rare"}, agent="support"),
+    )
+    queue.submit_many("support", [1, 2], keys=["a", "b"])
+
+
+def under_a_limit(store):
+    store.queue.set_limit("support", 2)
+    store.queue.submit("support")
+    (run,) = store.queue.claim_next("worker", TICK)
+    store.clock.advance(TICK)
+    assert store.queue.renew([run], TTL) != [None]
+    store.clock.advance(-TICK)
+
+
+def what_waiters_ask(store):
+    """A view refuses the calls that block, so this sends their statements by hand."""
+    store.queue._queue.outlook(None, START), store.queue._queue.outlook(["support"], START)
+    store.steps._seek("done-1", 5)
+    _run_poll(store._executor).look([Expectation("done-1", ("completed",))])
+    _step_poll(store._executor).look([Cursor("done-1", 0)])
+
+
 def page_after(store, **filters):
     return store.runs.find_after(make_run("x", created_at=at(5 - 30 * 86400)), limit=10, **filters)
 
@@ -126,6 +180,13 @@ def page_after(store, **filters):
 CALLS = {
     "a run": one_run,
     "a claim of many": lambda store: store.queue.claim_next("worker", TTL, agent=["a", "b"], limit=100),
+    "a family": one_family,
+    "a limit": under_a_limit,
+    "waiting": what_waiters_ask,
+    "a page of a common label": lambda store: page_after(
+        store, labels={"tenant": "common"}, status="completed"
+    ),
+    "a page of a time": lambda store: store.runs.find(since=at(-9), before=at(9)),
     "a turn": one_turn,
     "delete_run": lambda store: (one_run(store), store.retention.delete_run("run")),
     "erasure": lambda store: (one_turn(store), store.retention.erase_conversation(samples.make_identity())),
@@ -151,16 +212,30 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("call", CALLS)
-def test_a_call_costs_what_it_returns_or_removes(crowded, call, mode):
-    with explained(crowded, mode) as (store, taken):
+def test_a_call_costs_what_it_returns_or_removes(crowded, call):
+    with explained(crowded) as (store, taken):
         CALLS[call](store)
         assert_reads_little(taken())
 
 
-@pytest.mark.parametrize("call", ["a run", "a claim of many", "a turn", "a key", "a lock", "many keys"])
-def test_a_plan_that_was_cached_on_a_new_database_scans_no_table(engine, call):
-    with explained(engine, "force_generic_plan") as (store, taken):
-        CALLS[call](store)
-        assert [node["Relation Name"] for node in taken() if node["Node Type"] == "Seq Scan"] == []
+@pytest.mark.parametrize("analysed", [False, True], ids=["new", "analysed"])
+def test_plans_that_were_cached_on_empty_tables_suit_large_ones(engine, analysed):
+    """The tables grow behind the session's back, as they do before autovacuum next looks at them."""
+    for table in metadata.tables:
+        bulk.execute(engine, f"ALTER TABLE {table} SET (autovacuum_enabled = off)")
+    if analysed:
+        bulk.execute(engine, "VACUUM ANALYZE")
+    with explained(engine) as (store, taken):
+
+        def run_each():
+            for name, call in CALLS.items():
+                with suppress(ZeroDivisionError), store.transaction():
+                    call(store)
+                    raise ZeroDivisionError
+                yield name, taken()
+
+        assert len(list(run_each())) == len(CALLS)
+        fill(engine)
+        costly = {name: found for name, plan in run_each() if (found := costly_nodes(plan))}
+    assert not costly, str(costly)

@@ -1,6 +1,7 @@
 """Random calls of a store, for `test_state_machine.py`. Names and times are few, so that calls collide."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import NamedTuple
@@ -9,6 +10,8 @@ from hypothesis import strategies as st
 
 from chamvi_store_db import (
     MISSING,
+    ApprovalOption,
+    CheckpointAppend,
     CheckpointConversation,
     Claim,
     ConversationBinding,
@@ -16,6 +19,7 @@ from chamvi_store_db import (
     EmitTarget,
     RunError,
     RunStatus,
+    TriggerParent,
     Usage,
     create_memory_store,
 )
@@ -25,7 +29,8 @@ from chamvi_store_db.testing.contract.samples import at, make_identity, make_run
 
 
 class Call(NamedTuple):
-    path: str
+    path: str | Callable
+    """A method of the store, or a function of the side."""
     args: tuple
     kwargs: dict
 
@@ -66,11 +71,25 @@ spans = one(*[5, 30, 1, 2] * 5, 0).map(lambda seconds: timedelta(seconds=seconds
 values = one(None, 1, 1.0, True, "a\0", [1], {"a": 1}, {"a": 1.0, "b": None}, {"b": True}, {"a": 1j})
 identities = one(*IDENTITIES[:1] * 6, IDENTITIES[1])
 concurrency_keys = one(None, "x", "x", "y")
-waits = st.builds(samples.make_wait, one("p", "p", "q"), expires_at=one(600, 600, 21, 5).map(at))
+priorities, labels = one(0, 0, 0, 1, -1), one(None, None, {"a": "1"}, {"b": "", "a": "1"})
+waits = st.builds(
+    samples.make_wait,
+    one("p", "p", "q"),
+    expires_at=one(600, 600, 21, 5).map(at),
+    options=one(None, None, [ApprovalOption(id="yes", label="", artifacts=["K"])]),
+    artifacts=one(None, ["k"]),
+)
+parents = st.builds(
+    TriggerParent, kind=one("child", "child", "handoff"), run_id=run_ids, agent=agents, depth=small
+)
 claims = st.none() | st.builds(Claim, owners, times)
 bindings = st.none() | st.builds(ConversationBinding, one(*SCOPES), st.just("hi"))
 triggers = st.builds(
-    samples.make_trigger, idempotency_key=one(None, None, "k"), concurrency_key=one(None, "x")
+    samples.make_trigger,
+    idempotency_key=one(None, None, "k"),
+    concurrency_key=one(None, "x"),
+    parent=st.none() | parents,
+    attachments=one(None, [samples.make_artifact("k")]),
 )
 queued_runs = st.builds(
     make_run,
@@ -81,9 +100,18 @@ queued_runs = st.builds(
     concurrency_key=concurrency_keys,
     available_at=st.none() | times,
     conversation=bindings,
+    priority=priorities,
+    labels=labels,
 )
 any_runs = st.builds(replace, queued_runs, status=statuses, claim=claims, waiting=st.none() | waits)
-steps = st.builds(samples.make_step, run_ids, small, output=values)
+steps = st.builds(
+    samples.make_step,
+    run_ids,
+    small,
+    output=values,
+    key=one(None, "s", "t", "u"),
+    error=one(None, None, "no"),
+)
 checkpoints = st.builds(
     samples.make_checkpoint,
     run_ids,
@@ -91,8 +119,17 @@ checkpoints = st.builds(
     messages=st.lists(one(1, 1, 1.0, "a"), max_size=3),
     conversation=one(None, None, CheckpointConversation(SCOPES[0].id, 0)),
 )
+appends = st.builds(
+    CheckpointAppend,
+    run_id=run_ids,
+    step_index=small,
+    after=one(1, 1, 2, 3),
+    messages=st.lists(one(1, "a"), max_size=2),
+    created_at=times,
+)
 artifacts = st.builds(samples.make_artifact, keys, run_ids, agent=agents, size=small, created_at=times)
 listing = {"agent": agents, "status": statuses | st.lists(statuses), "order": one("asc", "desc")}
+narrowing = {"labels": labels, "parent": run_ids, "since": times, "before": times}
 limits = st.builds(
     ConversationLimits,
     max_items=one(1, 20),
@@ -110,6 +147,26 @@ def claimed(side, age):
     owners = {run.claim.owner for run in side.store.runs.find(status="running").data if run.claim}
     runs = sorted(side.claimed, key=lambda run: run.claim.owner in owners)
     return runs[-age] if len(runs) >= age else make_run(claim=Claim("nobody", at(0)))
+
+
+def all_claimed(side):
+    return side.claimed[-4:]
+
+
+def undone(side, calls):
+    """What the calls give inside a transaction that is then rolled back."""
+    store = side.store
+    with suppress(ZeroDivisionError), store.transaction() as side.store:
+        outcomes = [side.outcome(call) for call in calls]
+        raise ZeroDivisionError
+    side.store = store
+    return outcomes
+
+
+def followed(side, id, after):
+    """The steps of a run that has ended, or whose id is unknown."""
+    run = side.store.runs.find_one(id)
+    return None if run and run.status not in TERMINAL else list(side.store.steps.follow(id, after=after))
 
 
 def a_waiting_run(side):
@@ -141,7 +198,7 @@ def progress(age):
         "queue.record_progress",
         live(claimed, st.just(age)),
         steps=live(own_steps, st.lists(steps, max_size=2)),
-        checkpoint=live(of_claimed, st.just(age), checkpoints),
+        checkpoint=live(of_claimed, st.just(age), checkpoints | appends),
         usage=st.builds(Usage, small),
         renew=spans,
     )
@@ -162,10 +219,13 @@ RUNS = [
     call("runs.update", run_ids, output=values, expect_owner=owners),
     call("runs.find", limit=small, offset=small, concurrency_key=concurrency_keys, **listing),
     call("runs.find_after", st.none() | queued_runs, required={"limit": small}, **listing),
+    call("runs.find", **narrowing),
+    call("runs.find_after", st.none() | queued_runs, required={"limit": small}, **narrowing),
+    call("runs.update", run_ids, priority=priorities, labels=labels, trigger=triggers),
     call("runs.claim", run_ids, owners, spans),
     call("runs.renew_claim", run_ids, owners, spans),
     call("steps.insert", steps),
-    call("checkpoints.save", checkpoints),
+    call("checkpoints.save", checkpoints | appends),
     call("checkpoints.find_one_or_fail", run_ids),
 ]
 QUEUE = [
@@ -173,7 +233,7 @@ QUEUE = [
     call("runs.update", run_ids, required={"status": st.just("queued")}),
     *[call("queue.claim_next", owners, spans, agent=agents | st.lists(agents), limit=small)] * 3,
     *[recent.flatmap(progress)] * 2,
-    call("queue.release", live(claimed, recent), delay=spans),
+    call("queue.release", live(claimed, recent), delay=spans, error=st.just(RunError("a", "b"))),
     call("queue.pause", live(claimed, recent), waits),
     call(
         "queue.finish",
@@ -182,8 +242,31 @@ QUEUE = [
         output=values,
         error=st.just(RunError("a", "b")),
     ),
-    call("queue.resume", live(a_waiting_run), one("p", "p", "q"), one("yes", False, 1.0, None)),
+    call("queue.resume", live(a_waiting_run), one("p", "p", "q"), one("yes", ["no"], False, 1.0, None)),
     call("queue.cancel", run_ids),
+    *[
+        call(
+            "queue.submit",
+            agents,
+            required={"id": run_ids | one(*"fghij")},
+            key=keys,
+            concurrency_key=concurrency_keys,
+            priority=priorities,
+            delay=spans,
+            labels=labels,
+            parent=live(claimed, recent),
+            conversation=bindings,
+        )
+    ]
+    * 2,
+    call("queue.submit_many", agents, st.just([1, 2]), keys=st.tuples(keys, keys), priority=priorities),
+    call("queue.renew", live(all_claimed), spans),
+    call("queue.pause_for", live(claimed, recent), st.lists(run_ids | one(*"fg"), max_size=2), timeout=spans),
+    call("queue.retry", run_ids),
+    call("queue.set_limit", agents, one(None, 0, 1, 1, 2)),
+    call("queue.limits"),
+    call("queue.wait", run_ids, required={"timeout": st.just(timedelta(0))}, until=statuses),
+    call(undone, st.lists(st.deferred(lambda: st.one_of(QUEUE[:-1] + DATA + CHATS + RETENTION)), max_size=4)),
 ]
 DATA = [
     call("idempotency.claim", one("", "k"), keys, run_ids, spans),
@@ -240,6 +323,7 @@ RETENTION = [
 ENDINGS = [call("queue.cancel", run_ids)] * 3 + [call("runs.insert", any_runs)] * 2
 
 READ_EVERYTHING = [
+    *(Call(followed, (id, 1), {}) for id in RUN_IDS),
     *(
         Call(path, (id,), {})
         for id in RUN_IDS

@@ -1,8 +1,10 @@
 """Both stores take the same random calls, and must give the same results and the same errors."""
 
 import os
+import re
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from operator import attrgetter
 
 import pytest
@@ -17,29 +19,31 @@ from tests.store import calls
 from tests.support.faces import empty
 from tests.support.strategies import SEEDED
 
+RANDOM = re.compile(r"#\w{24}\.\d+|\w{8}-\w{4}-7\w{3}-\w{4}-\w{12}")
+
 
 class Side:
     """One store, and the runs that its queue has handed out."""
 
     def __init__(self, store):
-        self.store, self.claimed = store, []
+        self.store, self.claimed, self.numbers = store, [], {}
 
     def outcome(self, call):
-        """The result or the error as text, with each random claim owner replaced by its number."""
+        """The result or the error as text, with each random owner and id replaced by its number."""
         try:
             args, kwargs = (
                 self._fill(call.args),
                 dict(zip(call.kwargs, self._fill(call.kwargs.values()), strict=True)),
             )
-            result = attrgetter(call.path)(self.store)(*args, **kwargs)
-        except ChamviError as error:
+            method = partial(call.path, self) if callable(call.path) else attrgetter(call.path)(self.store)
+            result = method(*args, **kwargs)
+        except (ChamviError, TimeoutError) as error:
             result = type(error), str(error), vars(error)
         else:
             self.claimed += result if call.path == "queue.claim_next" else []
-        text = repr(result)
-        for number, run in enumerate(self.claimed):
-            text = text.replace(run.claim.owner, f"claim {number}")
-        return text
+        return RANDOM.sub(
+            lambda found: str(self.numbers.setdefault(found[0], len(self.numbers))), repr(result)
+        )
 
     def _fill(self, arguments):
         return [
@@ -86,7 +90,7 @@ class BothStores(RuleBasedStateMachine):
 
 TOPICS = {
     "everything": calls.RUNS + calls.QUEUE + calls.DATA + calls.CHATS + calls.RETENTION,
-    "queue": calls.RUNS + calls.QUEUE * 3,
+    "queue": calls.RUNS + calls.QUEUE * 3 + calls.RETENTION,
     "conversations": calls.CHATS * 2 + calls.RETENTION + calls.ENDINGS,
     "data": calls.DATA + calls.RETENTION + calls.ENDINGS,
 }

@@ -3,6 +3,7 @@
 from sqlalchemy import text
 
 from chamvi_store_db.rows import document_index, json_records
+from chamvi_store_db.rows.run_references import label_digests
 from chamvi_store_db.testing.contract.samples import START, make_trigger
 
 LONG_AGO = f"timestamptz '{START}' - interval '30 days' + n * interval '1 ms'"
@@ -40,7 +41,25 @@ def runs(engine, prefix, count, **columns):
 
 
 def finished(engine, count):
-    runs(engine, "done", count, status="'completed'", finished_at=LONG_AGO, concurrency_key="'key-' || n")
+    (label,) = label_digests({"tenant": "common"})
+    labels = {"labels": '\'{"tenant": "common"}\'', "label_digests": f"ARRAY[decode('{label.hex()}', 'hex')]"}
+    runs(
+        engine,
+        "done",
+        count,
+        status="'completed'",
+        finished_at=LONG_AGO,
+        concurrency_key="'key-' || n",
+        **labels,
+    )
+
+
+def families(engine, count):
+    """Runs with an attachment that each wait for the next, which is their child."""
+    links = {"parent_id": "'kin-' || n - 1", "is_child": "true", "attachment_ids": "ARRAY['file-' || n]"}
+    runs(engine, "kin", count, status="'waiting'", awaited="true", wait_id="0", waits_left="1", **links)
+    waits = "SELECT parent_id, id, 0, true FROM chamvi_runs WHERE id LIKE 'kin-%' AND id <> 'kin-1'"
+    execute(engine, f"INSERT INTO chamvi_run_waits {waits}")
 
 
 def waiting(engine, count):

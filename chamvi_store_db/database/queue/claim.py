@@ -83,7 +83,9 @@ def _has_due_run(lanes: FromClause) -> Sql:
 def _in_lane(run: FromClause, lanes: FromClause) -> Select[Any]:
     from_its_front = tuple_(run.c.due_at, run.c.arrival) >= tuple_(lanes.c.due_at, lanes.c.arrival)
     same_lane = (run.c[name] == lanes.c[name] for name in PLACE[:3])
-    query = select(run.c.id, *(run.c[name] for name in PLACE)).where(*same_lane, from_its_front)
+    query = select(run.c.id, *(run.c[name] for name in PLACE)).where(
+        *same_lane, run.c.due_at.is_not(None), from_its_front
+    )
     return query.order_by(run.c.due_at, run.c.arrival).correlate_except(run)
 
 

@@ -23,6 +23,7 @@ from chamvi_store_db.database.sql import (
     found,
     matches,
     param,
+    row_address,
     unindexed,
 )
 
@@ -124,10 +125,10 @@ def settle(source: Source) -> Any:
     )
     is_free = or_(lines.c.first_id.is_(None), among(lines.c.first_id, array_of(select(demoted))))
     promoted = _placed(select(lines.c.best_id).where(is_free), "first")
-    empty = select(lines).where(lines.c.is_empty)
-    pairs = [among(KEY_LINES.c[name], array_of(empty.with_only_columns(lines.c[name]))) for name in _NAMES]
-    exactly = found(empty.with_only_columns(true()).where(*same_line(lines, KEY_LINES)).correlate(KEY_LINES))
-    return delete(KEY_LINES).where(*pairs, exactly).add_cte(promoted)
+    line = KEY_LINES.alias("line")
+    address = select(row_address(line)).where(*same_line(line, lines)).correlate(lines).scalar_subquery()
+    empty = array_of(select(address).select_from(lines).where(lines.c.is_empty))
+    return delete(KEY_LINES).where(among(row_address(KEY_LINES), empty)).add_cte(promoted)
 
 
 def _try_lock() -> Any:

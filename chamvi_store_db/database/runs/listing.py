@@ -42,7 +42,7 @@ def listing_of(query: RunQuery, *, total: bool) -> tuple[Statement[Any], Params]
     reach = min(query.limit + query.offset, limits.INT64)
     values: dict[str, object] = {**query.equal, "limit": query.limit, "offset": query.offset, "reach": reach}
     values.update(label_digests=query.labels, since=query.since, before=query.before)
-    values["walk"] = 0 if reach > limits.INT32 else min(100 + 20 * reach, 2000 + 2 * reach)
+    values["walk"] = 1 if reach > limits.INT32 else min(100 + 20 * reach, 2000 + 2 * reach)
     values["after_created_at"], values["after_id"] = query.after or (None, None)
     shape = _Shape(
         tuple(query.equal),
@@ -82,32 +82,42 @@ def _by_labels(shape: _Shape) -> list[Sql]:
     return [_has_labels(RUNS), *map(unindexed, [RUNS.c.status.in_(shape.statuses), *_filters(RUNS, shape)])]
 
 
-def _walk(shape: _Shape, reach: Sql) -> Select[Any]:
+def _walk(shape: _Shape) -> Select[Any]:
     """Each listing index leads with the status, so this merges the first runs of each status."""
     status, run = (
         func.unnest(array(shape.statuses)).table_valued("name").render_derived("status"),
         RUNS.alias("run"),
     )
-    query = select(run.c.created_at, run.c.id, *([run.c.label_digests] if shape.labels else []))
-    query = query.where(run.c.status == status.c.name, *_filters(run, shape))
-    firsts = query.order_by(*_ordered(run, shape)).limit(reach).lateral("firsts")
-    return select(firsts).join_from(status, firsts, true()).order_by(*_ordered(firsts, shape)).limit(reach)
+    query: Any = select(run.c.created_at, run.c.id).where(
+        run.c.status == status.c.name, *_filters(run, shape)
+    )
+    query = query.order_by(*_ordered(run, shape))
+    if shape.labels:
+        is_last = func.row_number().over(order_by=_ordered(run, shape), rows=(None, 0)) == _WALK
+        walked = (
+            query.add_columns(_has_labels(run).label("matches"), is_last.label("is_last"))
+            .limit(_WALK)
+            .correlate(status)
+            .lateral("walked")
+        )
+        query = select(walked.c.created_at, walked.c.id, walked.c.is_last).where(
+            walked.c.matches | walked.c.is_last
+        )
+    firsts = query.limit(_REACH).lateral("firsts")
+    return select(firsts).join_from(status, firsts, true()).order_by(*_ordered(firsts, shape)).limit(_REACH)
 
 
 def _labelled(shape: _Shape) -> Any:
-    """A short walk in order finds a common label. The index is asked only if that leaves the page short."""
-    walked = _walk(shape, _WALK).subquery("walked")
-    query = select(walked.c.created_at, walked.c.id).where(_has_labels(walked))
-    near = query.order_by(*_ordered(walked, shape)).limit(_REACH).cte("near")
-    filled = count(near).correlate(None) == _REACH
-    return union_all(
-        select(near).where(filled), select(RUNS.c.created_at, RUNS.c.id).where(*_by_labels(shape), ~filled)
-    )
+    """A short walk in order finds a common label. The index is asked only if the page reaches its end."""
+    near = _walk(shape).cte("near")
+    fell_short = select(near).where(near.c.is_last).correlate(None).exists()
+    far = select(RUNS.c.created_at, RUNS.c.id).where(*_by_labels(shape), fell_short)
+    return union_all(select(near.c.created_at, near.c.id).where(~fell_short), far)
 
 
 @variants(reads=True)
 def _listing(shape: _Shape, total: bool) -> Any:
-    found = (_labelled(shape) if shape.labels else _walk(shape, _REACH)).subquery("found")
+    found = (_labelled(shape) if shape.labels else _walk(shape)).subquery("found")
     chosen = (
         select(found.c.id).order_by(*_ordered(found, shape)).limit(LIMIT).offset(OFFSET).subquery("chosen")
     )
