@@ -6,7 +6,6 @@ from typing import Any, Final, TypeVar
 
 from sqlalchemy import (
     JSON,
-    Alias,
     BigInteger,
     BindParameter,
     ColumnElement,
@@ -138,7 +137,7 @@ def found(query: Select[Any]) -> Sql:
     return query.limit(1).scalar_subquery().is_not(None)
 
 
-def row_address(table: Table | Alias) -> Sql:
+def row_address(table: Any) -> Sql:
     """Finds again a row that this transaction has locked. `= ANY` cannot match a key of several columns."""
     return literal_column(f"{table.name}.ctid", Text)
 

@@ -132,13 +132,13 @@ listing = {"agent": agents, "status": statuses | st.lists(statuses), "order": on
 narrowing = {"labels": labels, "parent": run_ids, "since": times, "before": times}
 limits = st.builds(
     ConversationLimits,
-    max_items=one(1, 20),
+    max_items=one(1, 3, 20),
     max_history_bytes=one(3, 99),
     max_notes_bytes=one(5, 99),
-    retention=one(2, 9, 99).map(lambda seconds: timedelta(seconds=seconds)),
-    max_stored_items=one(1, 3, 99),
+    retention=st.none() | one(2, 9, 99).map(lambda seconds: timedelta(seconds=seconds)),
+    max_stored_items=one(None, 1, 3, 99),
 )
-texts = one(*["a", "éé", "two\nlines"] * 5, "")
+texts = one(*["a", "éé", "two\nlines"] * 3, "", "")
 recent = one(1, 1, 1, 1, 2, 3)
 
 
@@ -295,6 +295,8 @@ DATA = [
 ]
 CHATS = [
     call("conversations.resolve", identities),
+    call("runs.update", run_ids, required={"status": st.just("failed")}),
+    call("queue.retry", run_ids),
     *[call("conversations.begin_turn", scopes, run_ids, texts, limits=limits)] * 3,
     call("conversations.end_turn", scopes, speakers, confirmed_emit_ids=st.lists(one(*"xyz"))),
     *[

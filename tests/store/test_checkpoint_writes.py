@@ -9,8 +9,15 @@ import pytest
 from pydantic import BaseModel
 from sqlalchemy import text
 
-from chamvi_store_db import create_database_store, values
-from chamvi_store_db.testing.contract.samples import TTL, make_checkpoint, make_run
+from chamvi_store_db import ConversationBinding, TriggerParent, create_database_store, values
+from chamvi_store_db.testing.contract.samples import (
+    TTL,
+    at,
+    make_checkpoint,
+    make_identity,
+    make_run,
+    make_trigger,
+)
 from tests.benchmarks.workload import agent_run, flat, transcript
 
 
@@ -147,3 +154,27 @@ def test_the_save_after_a_racing_edit_holds_what_it_was_given(
         any_store.checkpoints.save(make_checkpoint(step_index=1, messages=["first", message]))
     any_store.checkpoints.save(make_checkpoint(step_index=2, messages=["first", message, "last"]))
     assert any_store.checkpoints.find_one("run").messages == ["first", {"text": after}, "last"]
+
+
+@pytest.mark.parametrize(
+    "remove",
+    [
+        lambda store: store.queue.cancel("run"),
+        lambda store: store.queue.cancel("parent"),
+        lambda store: store.retention.delete_run("run"),
+        lambda store: store.retention.purge_finished(at(1)),
+        lambda store: store.retention.erase_conversation(make_identity()),
+    ],
+    ids=["cancel", "cancel of its parent", "delete_run", "purge_finished", "erase_conversation"],
+)
+def test_the_store_lets_go_of_the_messages_of_a_run_that_it_cancels_or_removes(any_store, remove):
+    chat = ConversationBinding(any_store.conversations.resolve(make_identity()), "hi")
+    trigger = make_trigger(parent=TriggerParent(kind="child", run_id="parent", agent="support", depth=1))
+    any_store.runs.insert(make_run("parent", status="completed"))
+    any_store.runs.insert(make_run(status="completed", conversation=chat, trigger=trigger))
+    messages = [Message("words")]
+    any_store.checkpoints.save(make_checkpoint(messages=messages))
+    message = weakref.ref(messages.pop())
+    assert message() is not None
+    remove(any_store)
+    assert message() is None

@@ -13,6 +13,7 @@ from chamvi_store_db.database.conversations.statements import (
     NOT_SPARED,
     RECENT,
     THIS_CHAT,
+    chat_items,
     in_scope,
 )
 from chamvi_store_db.database.execution.statements import Statement, read, write
@@ -83,13 +84,14 @@ def _sent_page() -> Any:
 
 
 def _aged() -> Subquery:
-    current = ITEMS.c.generation == param(ITEMS.c.generation)
+    items = chat_items(AGED_ITEM)
+    current = items.c.generation == param(ITEMS.c.generation)
     counts = select(
         func.count().label("in_all"),
         func.count().filter(current).label("stored"),
-        func.count().filter(current, ITEMS.c.status == "sent").label("sent"),
+        func.count().filter(current, items.c.status == "sent").label("sent"),
     )
-    return counts.where(AGED_ITEM).subquery("aged")
+    return counts.select_from(items).subquery("aged")
 
 
 def _live_notes() -> Subquery:

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any, Final
 
 from sqlalchemy import (
+    Subquery,
     Table,
     and_,
     case,
@@ -61,7 +62,7 @@ EXPIRED_NOTE: Final = and_(*matches(NOTES, "scope_id"), unindexed(NOTES.c.expire
 NOT_SPARED: Final = ITEMS.c.run_id.is_distinct_from(_SPARE)
 # With no retention the cutoff is NULL, so that no item is aged and every item is recent.
 RECENT: Final = (ITEMS.c.created_at <= CUTOFF).self_group().is_not(true())
-AGED_ITEM: Final = and_(*matches(ITEMS, "scope_id"), ITEMS.c.created_at <= CUTOFF, NOT_SPARED)
+AGED_ITEM: Final = and_(ITEMS.c.created_at <= CUTOFF, NOT_SPARED)
 # Without `generation`, the index of every item cannot tie with that of the few pending ones.
 PENDING_ITEM: Final = and_(
     *matches(ITEMS, "scope_id"), unindexed(*matches(ITEMS, "generation")), ITEMS.c.status == "pending"
@@ -70,6 +71,12 @@ PENDING_ITEM: Final = and_(
 
 def in_scope(table: Table) -> list[Sql]:
     return matches(table, "scope_id", "generation")
+
+
+def chat_items(*where: Sql) -> Subquery:
+    """Of every generation. The order keeps the planner to an index that leads with the chat."""
+    columns = ITEMS.c.seq, ITEMS.c.generation, ITEMS.c.status
+    return select(*columns).where(*matches(ITEMS, "scope_id"), *where).order_by(ITEMS.c.created_at).subquery()
 
 
 @variants()
@@ -88,7 +95,7 @@ def trim(dry_run: bool) -> Any:
     over = arrays.table_valued("generation", "excess").render_derived("over")
     surplus = seeks.oldest(over.c.generation, NOT_SPARED & RECENT, over.c.excess)
     doomed = union_all(
-        select(item.seq).where(AGED_ITEM), select(surplus.c.seq).join_from(over, surplus, true())
+        select(chat_items(AGED_ITEM).c.seq), select(surplus.c.seq).join_from(over, surplus, true())
     )
     seqs = doomed.cte("doomed")
     if dry_run:
@@ -116,6 +123,11 @@ def begin(has_input: bool) -> Any:
         return statement
     added = insert(ITEMS).values(params(ITEMS)).cte("added")
     return statement.values(item_count=CHATS.c.item_count + 1).add_cte(added)
+
+
+def _counts() -> Any:
+    kept = chat_items(RECENT | ~NOT_SPARED)
+    return select(kept.c.generation, func.count().label("count")).group_by(kept.c.generation)
 
 
 def _end() -> Any:
@@ -182,7 +194,7 @@ def _drop_receipts() -> Any:
 
 @variants()
 def advance(*drop: str) -> Any:
-    tables = {"items": ITEMS, "notes": NOTES, "receipts": RECEIPTS}
+    tables = {"notes": NOTES, "receipts": RECEIPTS}
     writes = [
         delete(table).where(*matches(table, "scope_id")).cte(part)
         for part, table in tables.items()
@@ -193,6 +205,9 @@ def advance(*drop: str) -> Any:
         writes += [moved.cte("moved"), delete(NOTES).where(EXPIRED_NOTE).cte("expired")]
     values: dict[str, Any] = {"generation": CHATS.c.generation + 1, "earlier_item_count": CHATS.c.item_count}
     if "items" in drop:
+        writes.append(
+            delete(ITEMS).where(among(ITEMS.c.seq, array_of(select(chat_items().c.seq)))).cte("items")
+        )
         values |= {"item_count": 0, "earlier_item_count": 0}
     if "identity" in drop:
         values |= dict.fromkeys(IDENTITY_FIELDS, "")
@@ -202,13 +217,7 @@ def advance(*drop: str) -> Any:
 SNAPSHOT: Statement[TurnRow] = read(
     lambda: select(*(readable(CHATS.c[name]) for name in _TURN_COLUMNS)).where(THIS_CHAT)
 )
-COUNTS = read(
-    lambda: (
-        select(ITEMS.c.generation, func.count().label("count"))
-        .where(*matches(ITEMS, "scope_id"), RECENT | ~NOT_SPARED)
-        .group_by(ITEMS.c.generation)
-    )
-)
+COUNTS = read(_counts)
 WRITE_RECEIPT = write(lambda: upsert(RECEIPTS))
 END = write(_end)
 ADD_ITEM: Statement[ItemRow] = write(_add_item)

@@ -82,16 +82,19 @@ def _by_labels(shape: _Shape) -> list[Sql]:
     return [_has_labels(RUNS), *map(unindexed, [RUNS.c.status.in_(shape.statuses), *_filters(RUNS, shape)])]
 
 
-def _walk(shape: _Shape) -> Select[Any]:
-    """Each listing index leads with the status, so this merges the first runs of each status."""
+def _by_status(shape: _Shape) -> tuple[FromClause, FromClause, Any]:
+    """The statuses, and the runs of one of them in the order of the listing indexes, which lead with it."""
     status, run = (
         func.unnest(array(shape.statuses)).table_valued("name").render_derived("status"),
         RUNS.alias("run"),
     )
-    query: Any = select(run.c.created_at, run.c.id).where(
-        run.c.status == status.c.name, *_filters(run, shape)
-    )
-    query = query.order_by(*_ordered(run, shape))
+    query = select(run.c.created_at, run.c.id).where(run.c.status == status.c.name, *_filters(run, shape))
+    return status, run, query.order_by(*_ordered(run, shape))
+
+
+def _walk(shape: _Shape) -> Select[Any]:
+    """Merges the first runs of each status."""
+    status, run, query = _by_status(shape)
     if shape.labels:
         is_last = func.row_number().over(order_by=_ordered(run, shape), rows=(None, 0)) == _WALK
         walked = (
@@ -128,5 +131,10 @@ def _listing(shape: _Shape, total: bool) -> Any:
     page = select(whole).join_from(chosen, whole, true()).subquery("page")
     if not total:
         return select(*readables(page)).order_by(*_ordered(page, shape))
-    where = _by_labels(shape) if shape.labels else [RUNS.c.status.in_(shape.statuses), *_filters(RUNS, shape)]
-    return with_total(page, count(RUNS, *where), _ordered(page, shape))
+    status, _, query = _by_status(shape)
+    every = (
+        count(RUNS, *_by_labels(shape))
+        if shape.labels
+        else count(status.join(query.lateral("matching"), true()))
+    )
+    return with_total(page, every, _ordered(page, shape))

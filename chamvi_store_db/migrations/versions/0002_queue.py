@@ -108,6 +108,7 @@ def upgrade(op: Operations) -> None:
         CHECK (status = ANY ('{{queued,running,waiting,interrupted,completed,failed,cancelled}}'::text[])),
     ADD CONSTRAINT ck_chamvi_runs_later CHECK (key_place <> 'later' OR available_at IS NOT NULL)""")
     create_indexes(op, NEW_INDEXES)
+    op.execute("ANALYZE chamvi_runs")
     rights.inherit(op, "chamvi_runs", *NEW_TABLES, "chamvi_runs_arrival_seq")
     op.execute("ALTER SEQUENCE chamvi_runs_arrival_seq OWNED BY chamvi_runs.arrival")
     # A grant ON ALL TABLES covers no sequence. This allows only `nextval`, to those who may use the schema.
@@ -225,19 +226,20 @@ def copy_references(op: Operations) -> None:
 
 def batches(connection: Connection) -> Iterator[list[str]]:
     """The ids of the runs that `REFERS` matches, in lists whose JSON is of a bounded size."""
-    page = text(
-        "SELECT id, octet_length(trigger::text) + coalesce(octet_length(waiting::text), 0) FROM chamvi_runs"
-        f" WHERE id >= :start AND {REFERS} ORDER BY id LIMIT {_BATCH_RUNS}"
+    sizes = text(
+        "SELECT id, octet_length(trigger::text) + coalesce(octet_length(waiting::text), 0)"
+        f" FROM chamvi_runs WHERE {REFERS}"
     )
-    start = ""
-    while found := connection.execute(page, {"start": start}).all():
-        ids, total = [], 0
+    ids: list[str] = []
+    total = 0
+    with connection.execute(sizes, execution_options={"yield_per": _BATCH_RUNS}) as found:
         for id, size in found:
             ids.append(id)
-            if (total := total + size) > _BATCH_BYTES:
-                break
+            if (total := total + size) > _BATCH_BYTES or len(ids) == _BATCH_RUNS:
+                yield ids
+                ids, total = [], 0
+    if ids:
         yield ids
-        start = f"{ids[-1]}\x01"  # the least text that follows it
 
 
 def references(id: str, trigger_text: str, waiting_text: str | None) -> dict[str, Any]:

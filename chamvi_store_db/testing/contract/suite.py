@@ -6,8 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from chamvi_store_db.testing.contract.queue.waiting import WaitingCases
-
 # Before their import, or a failing case would not show the values that it compared.
 _MODULES = {module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])}
 pytest.register_assert_rewrite(*(f"{__package__}.{name}" for name in _MODULES - {"samples", "suite"}))
@@ -22,6 +20,7 @@ from chamvi_store_db.testing.contract.idempotency import IdempotencyCases
 from chamvi_store_db.testing.contract.limits import LimitCases
 from chamvi_store_db.testing.contract.locks import LockCases
 from chamvi_store_db.testing.contract.queue import QueueCases
+from chamvi_store_db.testing.contract.queue.waiting import WaitingCases
 from chamvi_store_db.testing.contract.races import RaceCases
 from chamvi_store_db.testing.contract.retention import RetentionCases
 from chamvi_store_db.testing.contract.runs import RunCases
