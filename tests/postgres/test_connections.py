@@ -116,7 +116,7 @@ def test_a_write_whose_reply_is_lost_raises_and_is_stored_once(proxied, proxy, s
     unanswered(lossy.effects.insert, "key", 1)
     assert store.effects.find_one("key").result == 1
     scope = store.conversations.resolve(IDENTITY)
-    unanswered(lossy.conversations.reset, IDENTITY, keep_notes=True, trip=5)  # the COMMIT
+    unanswered(lossy.conversations.reset, IDENTITY, keep_notes=True, trip=4)  # the COMMIT
     assert store.conversations.find_one(IDENTITY).generation == scope.generation + 1
 
 

@@ -135,8 +135,8 @@ def test_the_stores_own_refusals_show_no_content(any_store):
     chats.begin_turn(scope, "run", TEXT)
     chats.prepare_emit(scope, item_id="reply", run_id="run", text=TEXT)
     for call in (
-        lambda: store.state.set(AGENT, "key", [TEXT, TEXT.encode()]),
-        lambda: store.state.set(AGENT, "key", {"text": TEXT, "set": {TEXT}}),
+        lambda: store.state.set(AGENT, "key", [TEXT, TEXT.encode(), iter(TEXT)]),
+        lambda: store.state.set(AGENT, "key", {"text": TEXT, "function": TEXT.upper}),
         lambda: store.state.set(AGENT, "key", [TEXT + "\ud83d", object()]),
         lambda: store.state.set(AGENT, TEXT * 99, 1),
         lambda: store.state.set(AGENT, TEXT + "\ud83d", 1),

@@ -1,10 +1,12 @@
-"""What each call costs, counted on the wire. BEGIN and COMMIT count."""
+"""What each call costs, counted on the wire. A COMMIT that goes alone counts."""
 
+import math
 from collections import defaultdict
 
 import pytest
 
 from chamvi_store_db import InvalidRunStateError
+from chamvi_store_db.database import wakeups
 from chamvi_store_db.testing.contract.samples import TTL, make_checkpoint, make_run
 from tests.support.tour import public_methods, tour
 
@@ -13,16 +15,16 @@ pytest_plugins = ["tests.support.clients"]
 # Every other method takes one.
 SEVERAL = {
     "purge_expired": 2,
-    "conversations.begin_turn": 7,
-    "conversations.apply_note": 5,
-    "conversations.prepare_emit": 4,
-    "conversations.confirm_emit": 4,
-    "conversations.end_turn": 4,
-    "conversations.reset": 5,
-    "conversations.delete": 4,
-    "retention.delete_run": 5,
-    "retention.erase_conversation": 7,
-    "retention.purge_finished": 7,
+    "conversations.begin_turn": 6,
+    "conversations.apply_note": 4,
+    "conversations.prepare_emit": 3,
+    "conversations.confirm_emit": 3,
+    "conversations.end_turn": 3,
+    "conversations.reset": 4,
+    "conversations.delete": 3,
+    "retention.delete_run": 4,
+    "retention.erase_conversation": 6,
+    "retention.purge_finished": 4,
 }
 
 
@@ -31,7 +33,8 @@ def cost(proxy, call):
     return call(), proxy.round_trips - before
 
 
-def test_each_method_takes_its_round_trips_on_a_warm_connection(proxied, proxy):
+def test_each_method_takes_its_round_trips_on_a_warm_connection(proxied, proxy, monkeypatch):
+    monkeypatch.setattr(wakeups, "_QUIET", math.inf)  # or a wake-up follows some writes, as timing has it
     most = defaultdict(int)
 
     def count(name, call):

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from datetime import timedelta
 
 import pytest
 from sqlalchemy import create_engine, event, make_url
@@ -17,14 +18,14 @@ from tests.support.faces import Blocking, loop_thread
 from tests.support.operators import wait_until
 from tests.support.proxy import Proxy
 
-# A listener on the engine sends statements through SQLAlchemy's `Connection`, and not straight to psycopg.
+# A listener on the engine has each statement pass through SQLAlchemy's `Connection`.
 PATHS = ["sync", "sync observed", "async", "async observed"]
 
 
 class Client:
     """An application with an engine and a store, whose calls block even if they are async underneath."""
 
-    def __init__(self, stack, path, url, *, schema=None, plain=False, **options):
+    def __init__(self, stack, path, url, *, schema=None, plain=False, timeout=None, **options):
         self.clock, self.schema, self.is_async = ManualClock(START), schema, path.startswith("async")
         self.face = aio if self.is_async else chamvi_store_db
         self.wait = stack.enter_context(loop_thread()) if self.is_async else lambda result: result
@@ -34,7 +35,8 @@ class Client:
         stack.callback(self.call, self.engine.dispose)
         if path.endswith("observed"):
             event.listen(self.engine, "before_cursor_execute", lambda *arguments: None)
-        self.native = self.face.create_database_store(self.given, clock=self.clock, schema=schema)
+        limit = {} if timeout is None else {"timeout": timedelta(seconds=timeout)}
+        self.native = self.face.create_database_store(self.given, clock=self.clock, schema=schema, **limit)
         self.store = Blocking(self.native, self.wait) if self.is_async else self.native
 
     def call(self, function):

@@ -44,6 +44,11 @@ class Proxy:
         for pair in list(self._pairs):
             _shut(*pair.ends)
 
+    def silence(self):
+        """From now on the open connections carry nothing, not even the news that one end has closed."""
+        for pair in list(self._pairs):
+            pair.is_silent = True
+
     def lose(self, half, trip=1):
         """Closes a connection in place of the "request" or the "reply" of the `trip`th round trip to come."""
         self._doomed = half, self.round_trips + trip
@@ -83,14 +88,15 @@ class Proxy:
                     break
                 if self.delay:
                     time.sleep(self.delay)
-                if not self.black_hole:
+                if not (self.black_hole or pair.is_silent):
                     sink.sendall(data)
-        _shut(source, sink)
+        if not pair.is_silent:
+            _shut(source, sink)
 
 
 class _Pair:
     def __init__(self, *ends):
-        self.ends, self.last = ends, None
+        self.ends, self.last, self.is_silent = ends, None, False
 
 
 def _shut(*sockets):

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from enum import Enum, auto
-from typing import Any, Final, Self
+from typing import Any, Final, Literal, Self
 
 from psycopg import IsolationLevel
 from psycopg.pq import TransactionStatus
@@ -15,6 +14,7 @@ from chamvi_store_db.database.execution.commands import (
     BEGIN,
     BEGIN_READ_ONLY,
     COMMIT,
+    ONE_WRITE,
     ROLLBACK,
     SHOW_ISOLATION,
     Command,
@@ -29,17 +29,14 @@ from chamvi_store_db.errors import invalid
 _PING: Final = Command(b"SELECT")
 
 
-class Span(Enum):
-    """How much a transaction holds."""
+Span = Literal["statement", "flight", "call", "block"]
+"""How much a transaction holds.
 
-    STATEMENT = auto()
-    """One statement, which needs no BEGIN, and so runs at the server's default isolation level."""
-    FLIGHT = auto()
-    """Statements that go out together with their COMMIT."""
-    CALL = auto()
-    """Round trips with only the store's own code between them."""
-    BLOCK = auto()
-    """Whatever the caller does, for as long as that takes. It cannot be repeated."""
+- One statement needs no BEGIN, and so runs at the server's default isolation level.
+- A flight's statements go out together with their COMMIT.
+- A call has only the store's own code between its round trips.
+- A block is the caller's, lasts as long as the caller likes, and cannot be repeated.
+"""
 
 
 class Checkout(StoreConnection):
@@ -86,11 +83,15 @@ class Checkout(StoreConnection):
             raise invalid("connection_or_session", "is closed, so its transaction is over")
         return self
 
+    def abandon(self) -> None:
+        if self._span == "block":  # any other is about to be rolled back
+            self.wire.pgconn.finish()
+
     def _borrow(self) -> None:
         engine = self.terms.engine
         self._before: tuple[Any, ...] | None = None
         self._is_set = False
-        self._commits = self._span in (Span.STATEMENT, Span.FLIGHT)
+        self._commits = self._span in ("statement", "flight")
         try:
             self.handle = engine.connect() if internals.is_observed(engine) else None
             self._pooled: Any = engine.raw_connection() if self.handle is None else self.handle.connection
@@ -125,7 +126,8 @@ class Checkout(StoreConnection):
         driver = self.wire.driver
         if handle.dispatch.commit:
             self._commits = False
-        if handle.dispatch.begin and self.wire.pgconn.transaction_status == IDLE:
+        is_stricter = driver.isolation_level not in (None, IsolationLevel.READ_COMMITTED)
+        if (handle.dispatch.begin or is_stricter) and self.wire.pgconn.transaction_status == IDLE:
             self._before = driver.autocommit, driver.isolation_level
             self._configure(False, IsolationLevel.READ_COMMITTED)
         if not handle.in_transaction():
@@ -143,32 +145,30 @@ class Checkout(StoreConnection):
         return (BEGIN_READ_ONLY if self.wire.driver.read_only else BEGIN,)
 
     def _send(self, statements: Sequence[Command]) -> list[Tuples]:
-        if self._span is Span.BLOCK:
+        if self._span == "block":
             return self._exclusively(self._frame, statements)
+        if self._span == "call" and self._is_set and sum(each.size for each in statements) > ONE_WRITE:
+            return [self.wire.send_under_locks(each, self.terms.patience) for each in statements]
         return self._frame(statements)
 
     def _frame(self, statements: Sequence[Command]) -> list[Tuples]:
         wire, terms, span = self.wire, self.terms, self._span
         begin: Sequence[Command] = ()
         explicit = wire.pgconn.transaction_status != IDLE
-        if not explicit and (span is not Span.STATEMENT or not self._commits or wire.driver.read_only):
+        if not explicit and (span != "statement" or not self._commits or wire.driver.read_only):
             begin, explicit = self._begin(), True
-        commands = list(statements)
+        before: Sequence[Command] = ()
         if not self._is_set:
-            is_quick = self._commits or span is Span.BLOCK
-            commands.insert(0, terms.settings.plain if is_quick else terms.settings.impatient)
+            is_quick = self._commits or span == "block"
+            before = (terms.settings.plain if is_quick else terms.settings.impatient,)
             self._is_set = True
-        first, end = len(commands) - len(statements), len(commands)
-        if explicit and self._commits:
-            commands.append(COMMIT)
-        results = wire.send(begin, commands, terms.patience, can_repeat=span is not Span.BLOCK)
-        return [wire.rows(result) for result in results[first:end]]
+        after = (COMMIT,) if explicit and self._commits else ()
+        return wire.send((begin, before, after), statements, terms.patience, can_repeat=span != "block")
 
     def _control(self, commands: Sequence[Command]) -> None:
         if not self._is_set:  # before any savepoint, which could undo the settings
             self._frame(())
-        if commands:
-            self.wire.control(self.terms.patience, *commands)
+        self.wire.control(self.terms.patience, *commands)
 
     def _commit(self) -> None:
         status = self.wire.pgconn.transaction_status
@@ -191,7 +191,10 @@ class Checkout(StoreConnection):
             self._pooled = None
             if not reusable and pooled.is_valid:
                 (self.handle or pooled).invalidate()
-            (self.handle or pooled).close()
+            if reusable and self.handle is None:
+                internals.return_idle(pooled)
+            else:
+                (self.handle or pooled).close()
 
     def _recover(self, error: BaseException) -> bool:
         """Rolls back. False if the connection is of no more use."""

@@ -24,6 +24,8 @@ class Command(NamedTuple):
     values: Sequence[Any] | None = None
     formats: Sequence[int] | None = None
     size: int = 0
+    runs: bool = True
+    """If not, it is only parsed, for a later command with no SQL to run."""
 
 
 def _default_adapters() -> AdaptersMap:
@@ -35,10 +37,16 @@ def _default_adapters() -> AdaptersMap:
     return adapters
 
 
+LARGE: Final = 1_000_000
+"""A write of more bytes than this leaves the pool's last connection to others."""
+ONE_WRITE: Final = 64_000
+"""A socket takes this many bytes at once, so a process cannot freeze with only some of them sent."""
+
 ADAPTERS: Final = _default_adapters()
 _dump: Final = Transformer(ADAPTERS).dump_sequence
 # psycopg would send an empty list as an array of text.
 _NO_BYTES: Final = struct.pack("!iii", 0, 0, postgres.types["bytea"].oid)
+_IDLE: Final = "idle_in_transaction_session_timeout"
 
 BEGIN: Final = Command(b"BEGIN ISOLATION LEVEL READ COMMITTED")
 BEGIN_READ_ONLY: Final = Command(BEGIN.sql + b" READ ONLY")
@@ -88,9 +96,12 @@ def _settings(for_lock: float, for_answer: float) -> Settings:
     names = [*PLANNER_SETTINGS, "lock_timeout"]
     ours = [_set(name, f"'{value}'") for name, value in PLANNER_SETTINGS.items()]
     ours += _at_most("lock_timeout", for_lock)
+    silent = _at_most(_IDLE, for_answer)
+    if for_answer < math.inf:  # for a client that stops reading, which does not count as idle
+        silent.append(_set("tcp_user_timeout", _milliseconds(for_answer)))
     return Settings(
         _select(ours),
-        _select(ours + _at_most("idle_in_transaction_session_timeout", for_answer)),
+        _select(ours + silent),
         _select([_set(f"chamvi.{name}", f"current_setting('{name}')") for name in names] + ours),
         _select([_set(name, f"current_setting('chamvi.{name}')") for name in names]),
     )
@@ -98,6 +109,14 @@ def _settings(for_lock: float, for_answer: float) -> Settings:
 
 def settings(patience: Patience) -> Settings:
     return _settings(patience.for_lock, patience.for_answer)
+
+
+def allow_idling(seconds: float) -> Command:
+    return Command(f"SELECT {_set(_IDLE, _milliseconds(seconds))}".encode())
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"'{math.ceil(min(seconds * 1000, 2**31 - 1))}ms'"
 
 
 def _set(name: str, value: str) -> str:
@@ -108,7 +127,7 @@ def _at_most(name: str, seconds: float) -> list[str]:
     """Sets a timeout, unless the application has set a shorter one."""
     if seconds == math.inf:
         return []
-    limit = f"'{min(math.ceil(seconds * 1000), 2**31 - 1)}ms'"
+    limit = _milliseconds(seconds)
     theirs = f"nullif(current_setting('{name}')::interval, '0')"
     return [f"CASE WHEN {theirs} < {limit} THEN '' ELSE {_set(name, limit)} END"]
 

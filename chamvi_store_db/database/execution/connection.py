@@ -47,6 +47,10 @@ class StoreConnection(ABC):
         self._translating(self._exclusively, self._control, commands)
 
     @abstractmethod
+    def abandon(self) -> None:
+        """Makes sure that a caller cannot commit the part of a call that ran before it was interrupted."""
+
+    @abstractmethod
     def _send(self, statements: Sequence[Command]) -> list[Tuples]: ...
 
     @abstractmethod

@@ -11,9 +11,17 @@ from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 from chamvi_store_db.clock import Clock
 from chamvi_store_db.database.execution import driver_errors
 from chamvi_store_db.database.execution.checkout import Checkout, Span
-from chamvi_store_db.database.execution.commands import RELEASE, SAVEPOINT, UNDO, Command, Tuples, bind
+from chamvi_store_db.database.execution.commands import (
+    LARGE,
+    ONE_WRITE,
+    RELEASE,
+    SAVEPOINT,
+    UNDO,
+    Command,
+    Tuples,
+    bind,
+)
 from chamvi_store_db.database.execution.connection import StoreConnection, Terms
-from chamvi_store_db.database.execution.gate import LARGE
 from chamvi_store_db.database.execution.patience import shielded
 from chamvi_store_db.database.execution.server_clock import ServerClock
 from chamvi_store_db.database.execution.statements import Statement, compiled, read
@@ -24,9 +32,6 @@ R = TypeVar("R")
 Params = Mapping[str, object]
 
 _TRIES: Final = 5
-# A socket takes this many bytes at once. With more, a process that froze half-way through a flight
-# would hold the locks of its first statements, at a point where no timeout of the server's runs.
-_ONE_WRITE: Final = 64_000
 _NOTHING: Final = read(lambda: select(literal(1).label("one")))
 
 
@@ -133,7 +138,13 @@ class TransactionExecutor(Executor):
         self._connection = connection
 
     def _run(self, commands: Sequence[Command], reads: bool) -> list[Tuples]:
-        return self._connection().run(commands)
+        connection = self._connection()
+        try:
+            return connection.run(commands)
+        except BaseException as error:
+            if connection.wire.driver.closed or not isinstance(error, Exception):
+                connection.abandon()
+            raise
 
     def transact(self, work: Callable[[Executor], T]) -> T:
         return work(self)
@@ -161,29 +172,27 @@ class PoolExecutor(Executor):
     """Borrows a connection for each call, and hands it back as it was."""
 
     def _run(self, commands: Sequence[Command], reads: bool) -> list[Tuples]:
-        if len(commands) == 1:
-            span, size = Span.STATEMENT, commands[0].size
-        else:
-            span, size = Span.FLIGHT, sum(command.size for command in commands)
-            if size > _ONE_WRITE:
+        if not commands:
+            return []
+        span: Span = "statement"
+        size = commands[0].size
+        if len(commands) > 1:
+            span, size = "flight", sum(command.size for command in commands)
+            if size > ONE_WRITE:  # no timeout of the server's runs in the middle of a flight
                 return self._retrying(
                     lambda connection: [connection.run([each])[0] for each in commands],
-                    Span.CALL,
+                    "call",
                     reads,
                     size,
                 )
         return self._retrying(lambda connection: connection.run(commands), span, reads, size)
 
     def transact(self, work: Callable[[Executor], T]) -> T:
-        def begin_and_work(connection: Checkout) -> T:
-            connection.control()
-            return work(self.joining(connection.still_open))
-
-        return self._retrying(begin_and_work, Span.CALL)
+        return self._retrying(lambda connection: work(self.joining(connection.still_open)), "call")
 
     @contextmanager
     def transaction(self) -> Iterator[Executor]:
-        with Checkout(self.terms, Span.BLOCK) as connection:
+        with Checkout(self.terms, "block") as connection:
             yield self.joining(connection.still_open)
 
     def _retrying(self, work: Callable[[Checkout], T], span: Span, reads: bool = False, size: int = 0) -> T:
@@ -198,7 +207,7 @@ class PoolExecutor(Executor):
                 if tries == _TRIES or isinstance(error.orig, driver_errors.NoAnswer):
                     raise
                 if driver_errors.is_conflict(error):
-                    span = Span.FLIGHT if span is Span.STATEMENT else span
+                    span = "flight" if span == "statement" else span
                 elif not driver_errors.is_forgotten(error.orig):
                     if renewed or not (
                         driver_errors.is_outdated(error) or (reads and error.connection_invalidated)

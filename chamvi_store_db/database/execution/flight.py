@@ -16,6 +16,7 @@ from chamvi_store_db.database.execution.patience import Patience, shielded
 
 _SYNC: Final = int(ExecStatus.PIPELINE_SYNC)
 _ERROR: Final = int(ExecStatus.FATAL_ERROR)
+_BAD: Final = int(ConnStatus.BAD)
 _CANCEL_AGAIN: Final = 0.1
 
 
@@ -37,11 +38,12 @@ class Flight:
     def fly(self, patience: Patience) -> None:
         """Sends what is queued on the connection, and waits for all of its results."""
         try:
-            self._drive(patience.limit(self._exchange()), patience.interval)
+            self._drive(patience.limit(self._exchange(), self._pgconn), patience.interval)
         except NoAnswer as silence:
             self._stop(patience.for_cancel)
-            if not self._landed:
-                self.error = silence
+            # A commit that is cancelled while it waits for a standby reports success: trust only an error.
+            self._landed &= self.error is not None
+            self.error = silence
         except psycopg.Error as lost:
             self.error = self.error or lost  # the server's last words say more
         except BaseException:
@@ -59,8 +61,6 @@ class Flight:
         while deadline is None or monotonic() < deadline:
             if self._unsent:
                 self._unsent = bool(pgconn.flush())
-            if not self._unsent and deadline is not None and self._collect():
-                return
             if (yield READABLE_OR_WRITABLE if self._unsent else READABLE):
                 pgconn.consume_input()
             if self._collect():
@@ -71,7 +71,7 @@ class Flight:
         pgconn = self._pgconn
         while not pgconn.is_busy():
             if (result := pgconn.get_result()) is None:
-                if pgconn.status == ConnStatus.BAD:
+                if pgconn.status == _BAD:
                     raise psycopg.OperationalError("the connection is lost")
             elif (status := result.status) == _SYNC:
                 pgconn.exit_pipeline_mode()
@@ -88,7 +88,9 @@ class Flight:
         """Cancels the statement, which would otherwise go on waiting for its lock, and commit later."""
         deadline = monotonic() + seconds
         with suppress(psycopg.Error):
-            while self._pgconn.pipeline_status and (left := deadline - monotonic()) > 0:
+            while (
+                self._pgconn.pipeline_status and not self._collect() and (left := deadline - monotonic()) > 0
+            ):
                 cancelling = self._driver.cancel_safe(timeout=left)
                 if self._is_async:
                     await_only(cancelling)

@@ -15,9 +15,6 @@ from chamvi_store_db.concurrency import Signal
 from chamvi_store_db.database.execution import internals
 from chamvi_store_db.database.execution.patience import connect_in_time
 
-LARGE: Final = 1_000_000
-"""A write of more bytes than this leaves the last connection to others."""
-
 
 class Lane:
     """Some of the pool's connections."""

@@ -8,7 +8,7 @@ from typing import Any
 import psycopg
 from psycopg import errors, waiting
 from psycopg.pq.abc import PGresult
-from sqlalchemy import Engine, Pool, QueuePool
+from sqlalchemy import Connection, Engine, Pool, QueuePool
 from sqlalchemy.util import await_only, queue
 
 Steps = Generator[Any, Any, Any]
@@ -57,12 +57,14 @@ def deallocate_by_name(driver: Any) -> None:
         theirs.clear = clear_by_name
 
 
-def is_observed(engine: Engine) -> bool:
+def is_observed(target: Engine | Connection) -> bool:
     """Whether echo, event listeners or tracing expect to see statements.
 
     Otherwise SQLAlchemy's `Connection` would only add its cost, which about equals a small read's.
     """
-    return engine._has_events or engine.dialect._has_events or engine.logger.isEnabledFor(logging.INFO)
+    engine = target.engine
+    listening = target._has_events or engine._has_events or engine.dialect._has_events
+    return listening or engine.logger.isEnabledFor(logging.INFO)
 
 
 def capacity(pool: QueuePool) -> int | None:
@@ -85,6 +87,11 @@ def intercept_connects(pool: Pool, around: Callable[[Callable[[], Any]], Any]) -
 
 def repeat_checkout_event(pool: Pool, pooled: Any) -> None:
     pool.dispatch.checkout(pooled.dbapi_connection, pooled._connection_record, pooled)
+
+
+def return_idle(pooled: Any) -> None:
+    """`close`, without the rollback that a connection in no transaction does not need."""
+    pooled._close_special(transaction_reset=True)
 
 
 def renew(pool: Pool, pooled: Any) -> None:

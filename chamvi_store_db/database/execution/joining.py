@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from sqlalchemy import Connection
 from sqlalchemy.orm import Session, scoped_session
 
+from chamvi_store_db.database.execution import internals
 from chamvi_store_db.database.execution.commands import Command, Tuples, begin_like
 from chamvi_store_db.database.execution.connection import StoreConnection, Terms
 from chamvi_store_db.database.execution.wire import IDLE, Wire
@@ -24,6 +25,14 @@ class _Joined(StoreConnection):
         self.terms = terms
         self.wire = Wire.of(connection.connection, terms.server)
 
+    def run(self, statements: Sequence[Command]) -> list[Tuples]:
+        if self.handle.in_transaction() and not internals.is_observed(self.handle):
+            return self._translating(self._send, statements)
+        return super().run(statements)
+
+    def abandon(self) -> None:
+        self.handle.invalidate()
+
     def control(self, *commands: Command) -> None:
         if self.handle.get_transaction() is None:  # as SQLAlchemy does by itself for a statement
             self._translating(self.handle.begin)
@@ -37,9 +46,8 @@ class _Joined(StoreConnection):
 
     def _frame(self, statements: Sequence[Command]) -> list[Tuples]:
         settings = self.terms.settings
-        commands = [settings.borrow, *statements, settings.restore]
-        results = self.wire.send(self._begin(), commands, self.terms.patience, can_repeat=False)
-        return [self.wire.rows(result) for result in results[1:-1]]
+        frame = self._begin(), [settings.borrow], [settings.restore]
+        return self.wire.send(frame, statements, self.terms.patience, can_repeat=False)
 
     def _control(self, commands: Sequence[Command]) -> None:
         self.wire.control(self.terms.patience, *self._begin(), *commands)

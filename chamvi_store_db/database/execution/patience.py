@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import selectors
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -11,6 +12,7 @@ from time import monotonic
 from typing import Any, Final, TypeVar
 
 import psycopg
+from psycopg.pq.abc import PGconn
 from sqlalchemy.util import await_only, greenlet_spawn
 
 from chamvi_store_db.database.execution import driver_errors, internals
@@ -36,15 +38,18 @@ class Patience:
         self.for_answer = whole * 0.9
         self.for_cancel = min(whole * 0.1, _LONGEST_GRACE)
         self.for_interruption = min(whole, _LONGEST_GRACE)
-        self.interval = min(whole * 0.02, 0.1)
+        self.interval = min(max(whole * 0.02, 0.002), 0.1)
 
-    def limit(self, steps: Steps) -> Steps:
+    def limit(self, steps: Steps, pgconn: PGconn) -> Steps:
         """`steps`, which fail with `NoAnswer` once their socket has been quiet for too long."""
         quiet_since = None
         try:
             wanted = next(steps)
             while True:
-                if ready := (yield wanted):
+                before = monotonic()
+                ready = yield wanted
+                # psycopg 3.2.3 reports the end of an interval as input.
+                if ready and (monotonic() - before < self.interval / 2 or _is_ready(pgconn.socket, wanted)):
                     quiet_since = None
                 elif quiet_since is None:  # not sooner, or a pause of this process would count as silence
                     quiet_since = monotonic() - self.interval
@@ -66,12 +71,18 @@ class Patience:
 _current: Final[ContextVar[Patience | None]] = ContextVar("chamvi_patience", default=None)
 
 
+def _is_ready(socket: int, events: int) -> bool:
+    with selectors.DefaultSelector() as selector:
+        selector.register(socket, events)
+        return bool(selector.select(0))
+
+
 def watch(driver: Any) -> None:
     """Puts a psycopg connection under `Patience.over`. Outside the store's calls it works as before."""
 
     def limited(steps: Steps, patience: Patience) -> Steps:
         try:
-            return (yield from patience.limit(steps))
+            return (yield from patience.limit(steps, driver.pgconn))
         except NoAnswer:
             driver.pgconn.finish()
             raise

@@ -10,6 +10,8 @@ from sqlalchemy.util.concurrency import in_greenlet
 from chamvi_store_db.clock import system_clock
 
 _MEASURE_EVERY: Final = 10.0
+_PRECISE: Final = 0.05
+"""After an answer that took longer, the next round trip measures again."""
 _JUMP: Final = timedelta(seconds=1)
 _TICK: Final = timedelta(microseconds=1)
 
@@ -24,19 +26,16 @@ class Offset:
         self._due = 0.0
         self._latest = datetime.min.replace(tzinfo=UTC)
 
-    def host_time(self) -> datetime:
-        return system_clock.now()
-
     def is_due(self) -> bool:
         return monotonic() >= self._due
 
-    def note(self, asked: datetime, server_time: datetime) -> None:
+    def note(self, asked: float, server_time: datetime) -> None:
         """The server read its clock between `asked` and now. An offset that fits this is left as it is."""
-        answered = self.host_time()
-        self._offset = min(max(self._offset, server_time - answered), server_time - asked)
-        self._measured = answered, monotonic()
-        if abs(answered - asked) < _JUMP or self._due:  # a slow first answer says too little
-            self._due = monotonic() + _MEASURE_EVERY
+        self._measured = host_time, answered = system_clock.now(), monotonic()
+        least = server_time - host_time
+        self._offset = min(max(self._offset, least), least + timedelta(seconds=answered - asked))
+        if answered - asked < _PRECISE:
+            self._due = answered + _MEASURE_EVERY
 
     def is_known(self, host_time: datetime) -> bool:
         """False at first, and after the host's clock was set or the host has slept."""
@@ -64,8 +63,8 @@ class ServerClock:
     def now(self) -> datetime:
         """Asks the server if the offset is unknown. On an event loop, only a call of the store does."""
         offset = self._offset
-        host_time = offset.host_time()
+        host_time = system_clock.now()
         if not offset.is_known(host_time) and (not self._is_async or in_greenlet()):
             self._round_trip()
-            host_time = offset.host_time()
+            host_time = system_clock.now()
         return offset.corrected(host_time)

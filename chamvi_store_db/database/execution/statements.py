@@ -26,6 +26,10 @@ class _Compiler(PGCompiler_psycopg):
             return f"%({bindparam.key})s::{bindparam.type.compile(self.dialect)}"
         return super().visit_bindparam(bindparam, **kw | {"literal_binds": True})  # type: ignore[no-any-return,no-untyped-call]
 
+    def for_update_clause(self, select: Any, **kw: Any) -> Any:
+        kw.pop("ashint", None)  # SQLAlchemy 2.0.36 passes it twice for FOR UPDATE OF in a LATERAL
+        return super().for_update_clause(select, **kw)  # type: ignore[no-untyped-call]
+
 
 class _Dialect(PGDialect_psycopg):
     statement_compiler = _Compiler
@@ -38,7 +42,7 @@ class Compiled(NamedTuple):
     text: bytes
     """With `$1` parameters."""
     parameters: tuple[str, ...]
-    formats: tuple[int, ...]
+    formats: list[int]
     dump_formats: tuple[PyFormat, ...]
     byte_lists: tuple[int, ...]
     """The positions of the parameters that are arrays of bytes."""
@@ -95,7 +99,7 @@ def compiled(statement: Statement[Any], schema: str | None) -> Compiled:
     return Compiled(
         numbered.encode(),
         tuple(numbers),
-        tuple(map(int, binary)),
+        list(map(int, binary)),
         tuple(PyFormat.BINARY if each else PyFormat.TEXT for each in binary),
         tuple(index for index, name in enumerate(numbers) if casts[name] == "BYTEA[]"),
     )

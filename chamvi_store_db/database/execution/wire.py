@@ -1,6 +1,7 @@
 """A psycopg connection as the store drives it, with the statements that it has prepared there."""
 
 import hashlib
+import math
 import secrets
 import select
 from collections import OrderedDict
@@ -8,6 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
+from time import monotonic
 from typing import Any, Final
 from weakref import WeakKeyDictionary
 
@@ -19,11 +21,23 @@ from psycopg.pq.abc import PGconn, PGresult
 from sqlalchemy import Dialect, Engine
 
 from chamvi_store_db.database.execution import driver_errors, internals
-from chamvi_store_db.database.execution.commands import ADAPTERS, RELEASE, SAVEPOINT, UNDO, Command, Tuples
+from chamvi_store_db.database.execution.commands import (
+    ADAPTERS,
+    LARGE,
+    RELEASE,
+    SAVEPOINT,
+    UNDO,
+    Command,
+    Tuples,
+    allow_idling,
+)
 from chamvi_store_db.database.execution.flight import Flight
 from chamvi_store_db.database.execution.patience import Patience, watch
 from chamvi_store_db.database.execution.server_clock import Offset
 from chamvi_store_db.errors import invalid
+
+Frame = tuple[Sequence[Command], Sequence[Command], Sequence[Command]]
+"""What begins a transaction, what comes before the statements, and what comes after them."""
 
 MOST_PREPARED: Final = 1000
 IDLE: Final = int(TransactionStatus.IDLE)
@@ -80,24 +94,41 @@ class Wire:
         return self._fly(commands, patience, False)
 
     def send(
-        self, begin: Sequence[Command], commands: Sequence[Command], patience: Patience, *, can_repeat: bool
-    ) -> list[PGresult]:
-        """The results of `commands`, in one round trip.
+        self, frame: Frame, statements: Sequence[Command], patience: Patience, *, can_repeat: bool
+    ) -> list[Tuples]:
+        """The rows of each statement, from one round trip.
 
         If the session has lost a prepared statement, the transaction fails. Unless the sender
         `can_repeat` it, that is first ruled out behind a savepoint.
         """
+        begin, before, after = frame
         if len(self._names) >= MOST_PREPARED and self.pgconn.transaction_status == IDLE:
             self._evict(patience)
         prepares = self.driver.prepare_threshold is not None and (
             self._is_direct or (self._is_direct is False and can_repeat and not self._server.loses_statements)
         )
-        if can_repeat or not (prepares and self._names):
-            return self._probing(begin, commands, patience, prepares)
+        check = (SAVEPOINT, _WITNESS, RELEASE) if prepares and not can_repeat and self._names else ()
+        commands = [*begin, *check, *before, *statements, *after]
         try:
-            return self._probing([*begin, SAVEPOINT, _WITNESS, RELEASE], commands, patience, True)
+            if self._is_direct is None or self._server.offset.is_due():
+                results = self._probing(commands, len(begin), patience, prepares)
+            else:
+                results = self._fly(commands, patience, prepares)
         except _WitnessGone:
-            return self._probing(UNDO, commands, patience, True)
+            return self.send((UNDO, before, after), statements, patience, can_repeat=False)
+        first = len(commands) - len(after) - len(statements)
+        return list(map(self.rows, results[first : first + len(statements)]))
+
+    def send_under_locks(self, statement: Command, patience: Patience) -> Tuples:
+        """Sends a long statement so that the server ends the transaction if it stops arriving.
+
+        The server counts a session as idle until a whole message has come, so the values go in the first
+        message of their flight. Each megabyte of them gets the whole timeout.
+        """
+        allowance = allow_idling(patience.for_answer * math.ceil(statement.size / LARGE))
+        self.control(patience, allowance, Command(statement.sql, runs=False))
+        values = statement._replace(sql=b"")
+        return self.rows(self.control(patience, values, allow_idling(patience.for_answer))[0])
 
     def rows(self, result: PGresult) -> Tuples:
         if not (count := result.ntuples):
@@ -109,22 +140,19 @@ class Wire:
             self._loader.set_pgresult(None)
 
     def _probing(
-        self, first: Sequence[Command], commands: Sequence[Command], patience: Patience, prepares: bool
+        self, commands: list[Command], position: int, patience: Patience, prepares: bool
     ) -> list[PGresult]:
-        """Now and then, also asks the server which session this is, and for the time."""
-        offset = self._server.offset
-        if self._is_direct is not None and not offset.is_due():
-            return self._fly([*first, *commands], patience, prepares)[len(first) :]
-        asked = offset.host_time()
-        results = self._fly([*first, _PROBE, *commands], patience, prepares)
-        ((session, time),) = self.rows(results[len(first)])
-        offset.note(asked, time)
+        """Also asks the server which session this is, and for the time."""
+        asked = monotonic()
+        results = self._fly([*commands[:position], _PROBE, *commands[position:]], patience, prepares)
+        ((session, time),) = self.rows(results.pop(position))
+        self._server.offset.note(asked, time)
         if self._is_direct is None:
             self._is_direct = session == self.pgconn.backend_pid  # a pooler makes up the one that it tells
             if self._is_direct:
                 self._forget()
                 internals.deallocate_by_name(self.driver)
-        return results[len(first) + 1 :]
+        return results
 
     def _fly(self, commands: Sequence[Command], patience: Patience, prepares: bool) -> list[PGresult]:
         flight = Flight(self.driver, self.is_async)
@@ -155,7 +183,7 @@ class Wire:
         """Returns the statements that are being prepared, each with the position of that step's result."""
         pgconn, names = self.pgconn, self._names
         parsed: list[tuple[int, bytes]] = []
-        for position, (sql, repeats, values, formats, _) in enumerate(commands):
+        for position, (sql, repeats, values, formats, _, runs) in enumerate(commands):
             name = None
             if repeats and prepares:
                 if name := names.get(sql):
@@ -167,8 +195,12 @@ class Wire:
                         parsed.append((position + len(parsed), new))
             if name:
                 pgconn.send_query_prepared(name, values, formats, 1)
-            else:
+            elif not runs:
+                pgconn.send_prepare(b"", sql)
+            elif sql:
                 pgconn.send_query_params(sql, values, None, formats, 1)
+            else:
+                pgconn.send_query_prepared(b"", values, formats, 1)
         pgconn.pipeline_sync()
         return parsed
 
