@@ -8,7 +8,7 @@ from tests.chaos.checker import violations
 from tests.chaos.cluster import FAULTS, run_chaos
 
 # The faults that take no time to recover from come more often.
-MIX = FAULTS + ("kill", "freeze") * 2 + ("terminate", "lose_replies")
+MIX = FAULTS + ("kill", "freeze") * 2 + ("terminate", "lose_replies") * 2
 FIGURES = {
     "deliveries acknowledged": "enqueued",
     "claims": "claimed",

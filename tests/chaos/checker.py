@@ -1,5 +1,6 @@
 """Compares the workers' journals with the database. A call that raised may or may not have happened."""
 
+import itertools
 import json
 import math
 from collections import defaultdict
@@ -8,8 +9,9 @@ from typing import NamedTuple
 
 from chamvi_store_db import create_database_store, create_store_engine
 from chamvi_store_db.testing.contract.samples import make_identity
-from tests.chaos.worker import TURNS, digest, transcript
+from tests.chaos.worker import TIMEOUT, TURNS, digest, transcript
 
+STUCK = 6 * TIMEOUT.total_seconds()
 Told = dict[str, list[SimpleNamespace]]
 """The journals' entries by event, in order of time."""
 
@@ -110,6 +112,24 @@ def turns_held_twice(told, stored):
     return _overlaps(_tenures(told["admitted"], "chat", told["leaving"]))
 
 
+def leases_by_a_wrong_clock(told, stored):
+    """Hosts are wrong by a minute or more. What is left of that is the delay of the network."""
+    return (entry for entry in told["leased"] if not entry.within[0] - 5 < entry.start < entry.within[1] + 5)
+
+
+def workers_stuck(told, stored):
+    """Unless its process is frozen, a task writes to its journal every few calls, until it is killed."""
+    entries = itertools.chain.from_iterable(told.values())
+    times = _grouped(((entry.pid, entry.task), entry.at) for entry in entries if hasattr(entry, "task"))
+    ends = {entry.pid: entry.at for entry in told["killed"]}
+    freezes = _grouped((entry.pid, entry) for entry in told["thawed"])
+    for (pid, task), moments in times.items():
+        for start, end in itertools.pairwise(sorted([*moments, ends[pid]])):
+            frozen = sum(max(0, min(end, each.at) - max(start, each.since)) for each in freezes[pid])
+            if end - start - frozen > STUCK:
+                yield pid, task, round(end - start - frozen, 1)
+
+
 _CHECKS = (
     acknowledged_writes_lost,
     steps_doubled_or_missing,
@@ -118,6 +138,8 @@ _CHECKS = (
     deliveries_run_twice,
     keys_held_twice,
     turns_held_twice,
+    leases_by_a_wrong_clock,
+    workers_stuck,
 )
 
 

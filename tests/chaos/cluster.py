@@ -6,9 +6,12 @@ import signal
 import tempfile
 import time
 from collections import Counter
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
+
+import psycopg
 
 from chamvi_store_db import create_store_engine, migrate_store
 from chamvi_store_db.testing.postgres import Postgres
@@ -17,7 +20,13 @@ from tests.support.operators import wait_until
 from tests.support.processes import context
 from tests.support.proxy import Proxy
 
-FAULTS = ("kill", "freeze", "terminate", "lose_replies", "delay", "black_hole", "crash", "promote")
+# Faults that come together befall different parts.
+_PARTS = {
+    **dict.fromkeys(("kill", "freeze", "freeze_in_turn", "skew"), "worker"),
+    **dict.fromkeys(("lose_replies", "delay", "black_hole", "silence"), "network"),
+    **dict.fromkeys(("terminate", "crash", "promote"), "server"),
+}
+FAULTS = tuple(_PARTS)
 _SETTINGS = {
     "fsync": "on",
     "synchronous_commit": "on",
@@ -36,8 +45,11 @@ class Outcome(NamedTuple):
 
 class Cluster:
     def __init__(self, stack, seed, patch):
-        self.random, self.patch, self.servers = random.Random(seed), patch, {}
+        self.patch, self.servers = patch, {}
+        self.chance = {part: random.Random(f"{seed} {part}") for part in _PARTS.values()}
         self.journals = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="chamvi-chaos-")))
+        self.journal = worker.Journal(self.journals)
+        stack.callback(os.close, self.journal.file)
         self.stack = stack.enter_context(ExitStack())  # for the servers, so that they outlast the workers
         self.primary = self._add_server(Postgres(_SETTINGS))
         self._add_standby()
@@ -46,13 +58,25 @@ class Cluster:
         engine.dispose()
         self.proxy = stack.enter_context(Proxy(self.primary))
         self.intake, self.workers = context.RawValue("b", True), {}
+        self.switches = {
+            kind: worker.Switches(self.intake, context.RawValue("d"), context.RawValue("b"))
+            for kind in worker.KINDS
+        }
         stack.callback(self.stop_workers)
         for kind in worker.KINDS:
             self._start(kind)
 
     def value(self, query):
-        with self.primary.connect() as connection:
-            return connection.execute(query).fetchone()[0]
+        """Waits for a primary, which another fault may have taken away."""
+        found = []
+
+        def ask():
+            with suppress(psycopg.OperationalError), self.primary.connect() as connection:
+                found.extend(connection.execute(query).fetchone())
+            return found
+
+        wait_until(ask)
+        return found[0]
 
     def runs(self, where="true"):
         assert all(process.is_alive() for process in self.workers.values()), "a worker met an unknown error"
@@ -69,20 +93,37 @@ class Cluster:
 
     def stop_workers(self):
         for process in self.workers.values():
-            process.kill()
-            process.join()
+            self._kill(process)
 
     def kill(self):
-        kind = self.random.choice(worker.KINDS)
-        self.workers[kind].kill()
-        self.workers[kind].join()
+        kind = self.chance["worker"].choice(worker.KINDS)
+        self._kill(self.workers[kind])
         self._start(kind)
 
     def freeze(self):
-        pid = self.workers[self.random.choice(worker.KINDS)].pid
-        os.kill(pid, signal.SIGSTOP)
-        time.sleep(_LEASE * self.random.uniform(1.2, 2))
-        os.kill(pid, signal.SIGCONT)
+        with self._frozen(self.chance["worker"].choice(worker.KINDS)):
+            time.sleep(_LEASE * self.chance["worker"].uniform(1.2, 2))
+
+    def freeze_in_turn(self):
+        """The worker holds its chat's lock, and stays frozen until the others have finished its runs."""
+        kind = self.chance["worker"].choice([kind for kind in worker.KINDS if kind.endswith("observed")])
+        trap = self.switches[kind].trap
+        trap.value = True
+        wait_until(lambda: not trap.value)
+        with self._frozen(kind):
+            held = self.value(
+                "SELECT quote_literal(ARRAY(SELECT id FROM chamvi_runs WHERE status = 'running'))"
+            )
+            wait_until(
+                lambda: time.sleep(0.1) or not self.runs(f"status <> 'completed' AND id = ANY({held})")
+            )
+
+    def skew(self):
+        """The clock stays wrong, also when its worker is restarted."""
+        chance = self.chance["worker"]
+        self.switches[chance.choice(worker.KINDS)].skew.value = chance.choice((-1, 1)) * chance.uniform(
+            60, 3600
+        )
 
     def terminate(self):
         self.value(
@@ -92,11 +133,11 @@ class Cluster:
 
     def lose_replies(self):
         for _ in range(5):
-            self.proxy.lose("reply", self.random.randint(1, 9))
+            self.proxy.lose("reply", self.chance["network"].randint(1, 9))
             time.sleep(0.05)
 
     def delay(self):
-        self.proxy.delay = _LEASE * self.random.uniform(0.2, 0.8)
+        self.proxy.delay = _LEASE * self.chance["network"].uniform(0.2, 0.8)
         time.sleep(_LEASE * 2)
         self.proxy.delay = 0
 
@@ -105,6 +146,10 @@ class Cluster:
         time.sleep(_LEASE * 1.2)
         self.proxy.cut()  # as keepalives do in the end
         self.proxy.black_hole = False
+
+    def silence(self):
+        """The open connections are never heard from again, and never closed."""
+        self.proxy.silence()
 
     def crash(self):
         self.primary.crash()
@@ -121,6 +166,20 @@ class Cluster:
         self.servers.pop(old).close()
         self._add_standby()
 
+    @contextmanager
+    def _frozen(self, kind):
+        pid, since = self.workers[kind].pid, time.monotonic()
+        os.kill(pid, signal.SIGSTOP)
+        yield
+        self.journal.note("thawed", pid=pid, since=since)
+        os.kill(pid, signal.SIGCONT)
+
+    def _kill(self, process):
+        if process.is_alive():
+            process.kill()
+            process.join()
+            self.journal.note("killed", pid=process.pid)
+
     def _add_server(self, server):
         self.servers[server] = self.stack.enter_context(ExitStack())
         return self.servers[server].enter_context(server)
@@ -133,26 +192,39 @@ class Cluster:
         wait_until(lambda: self.value("SELECT count(*) FROM pg_stat_replication WHERE sync_state = 'sync'"))
 
     def _start(self, kind):
-        arguments = kind, self.proxy.url(self.primary.url()), self.journals, self.intake, self.patch
+        arguments = kind, self.proxy.url(self.primary.url()), self.journals, self.switches[kind], self.patch
         process = context.Process(target=worker.main, args=arguments, daemon=True)
         process.start()
         self.workers[kind] = process
 
 
+def hands(faults, chance):
+    """The faults in a shuffled order, two at a time where they befall different parts."""
+    left = chance.sample(faults, len(faults))
+    while left:
+        first = left.pop()
+        second = [fault for fault in left if _PARTS[fault] != _PARTS[first]][:1]
+        for fault in second:
+            left.remove(fault)
+        yield first, *second
+
+
 def run_chaos(runs, seed, *, faults=FAULTS, pace=20, patch=None, report=lambda fault, runs: None):
-    """Deals the faults in shuffled rounds, `pace` completed runs apart, until there are `runs` runs.
+    """Deals the faults in rounds, `pace` completed runs apart, until there are `runs` runs.
 
     Each worker calls `patch` first. The seed fixes the faults and their victims, but not the timing.
     """
-    dealt = Counter()
+    dealt, chance = Counter(), random.Random(seed)
     with ExitStack() as stack:
         cluster = Cluster(stack, seed, patch)
         while not dealt or cluster.runs() < runs:
-            for fault in cluster.random.sample(faults, len(faults)):
+            for hand in hands(faults, chance):
                 cluster.await_progress(pace)
-                report(fault, cluster.runs())
-                getattr(cluster, fault)()
-                dealt[fault] += 1
+                report(" + ".join(hand), cluster.runs())
+                with ThreadPoolExecutor() as threads:
+                    list(threads.map(lambda fault: getattr(cluster, fault)(), hand))
+                dealt.update(hand)
+        cluster.await_progress(pace)
         cluster.drain()
         return Outcome(
             dealt, checker.read_journals(cluster.journals), checker.read_store(cluster.primary.url())

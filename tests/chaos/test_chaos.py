@@ -4,7 +4,7 @@ from copy import copy, deepcopy
 from dataclasses import replace
 from types import SimpleNamespace
 
-from chamvi_store_db.repositories import queue
+from chamvi_store_db.repositories.queue import transitions
 from tests.chaos.checker import violations
 from tests.chaos.cluster import FAULTS, run_chaos
 
@@ -14,7 +14,7 @@ def broken(told, stored):
 
 
 def remove_the_fence():
-    queue._fence = lambda run: (run.id, ())
+    transitions.owned_by = lambda owner: ()
 
 
 def test_no_guarantee_breaks_under_any_fault_and_the_checker_notices_each_forgery():
@@ -50,6 +50,10 @@ FORGERIES = {
     ),
     "keys held twice": _intrude("claimed"),
     "turns held twice": _intrude("admitted"),
+    "leases by a wrong clock": lambda told, stored, id: setattr(
+        told["leased"][0], "start", told["leased"][0].start + 60
+    ),
+    "workers stuck": lambda told, stored, id: setattr(told["killed"][-1], "at", told["killed"][-1].at + 60),
 }
 
 

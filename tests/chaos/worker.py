@@ -5,21 +5,25 @@ import hashlib
 import json
 import multiprocessing
 import os
+import signal
 import time
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from functools import partial
+from typing import Any, NamedTuple
 
 from sqlalchemy import event
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import DBAPIError, TimeoutError
 
 import chamvi_store_db
-from chamvi_store_db import InvalidRunStateError, TurnBusy
+from chamvi_store_db import InvalidRunStateError, TurnBusy, system_clock
 from chamvi_store_db import asyncio as aio
 from chamvi_store_db.records.runs import TERMINAL
 from chamvi_store_db.testing.contract import samples
 from tests.support.tour import Watched
 
 LEASE = timedelta(seconds=0.5)
+TIMEOUT = timedelta(seconds=1.5)
 TURNS = 3
 KINDS = ["sync", "async", "sync observed", "async observed"]
 _TASKS = 3  # in an async worker
@@ -35,22 +39,46 @@ def digest(messages):
     return hashlib.sha256(json.dumps(messages).encode()).hexdigest()
 
 
-class Worker:
-    def __init__(self, store, journal, intake):
-        self.store, self.journal, self.intake = store, journal, intake
+class Switches(NamedTuple):
+    """Shared values, by which the cluster steers one worker."""
+
+    intake: Any
+    skew: Any
+    """Seconds by which the host's clock is wrong."""
+    trap: Any
+    """Makes the worker freeze inside its next `begin_turn`. It then clears this."""
+
+
+class Journal:
+    def __init__(self, folder):
+        self.file = os.open(folder / f"{os.getpid()}.jsonl", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 
     def note(self, event, **facts):
         """Unbuffered, so that it outlives SIGKILL. All processes share the monotonic clock."""
-        os.write(self.journal, f"{json.dumps({'event': event, 'at': time.monotonic(), **facts})}\n".encode())
+        os.write(self.file, f"{json.dumps({'event': event, 'at': time.monotonic(), **facts})}\n".encode())
+
+
+class Worker:
+    """One thread or task."""
+
+    def __init__(self, store, journal, intake, number):
+        self.store, self.intake = store, intake
+        self.note = partial(journal.note, pid=os.getpid(), task=number)
 
     async def work(self):
         while multiprocessing.parent_process().is_alive():
+            self.note("polling")
             try:
+                sent = time.time()
                 taken = await self.store.queue.claim_next("worker", LEASE)
+                for run in taken:
+                    self.note(
+                        "leased", start=(run.claim.expires_at - LEASE).timestamp(), within=[sent, time.time()]
+                    )
                 await (self.attempt(*taken) if taken else self.deliver())
             except InvalidRunStateError:
                 self.note("refused")
-            except DBAPIError:  # the outcome is unknown, so the attempt ends here and its lease runs out
+            except (DBAPIError, TimeoutError):  # the attempt ends here, and its lease runs out
                 self.note("failed")
                 await asyncio.sleep(0.05)
 
@@ -123,20 +151,32 @@ async def _directly(name, call):
     return call()
 
 
-def main(kind, url, folder, intake, patch):
+def _spring(trap, connection, cursor, statement, *rest):
+    if trap.value and "conversations.begin_turn" in statement:  # its first statement has locked the chat
+        trap.value = False
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def main(kind, url, folder, switches, patch):
+    type(system_clock).now = lambda _: datetime.now(UTC) + timedelta(seconds=switches.skew.value)
     if patch:
         patch()
     is_async = kind.startswith("async")
     face = aio if is_async else chamvi_store_db
     engine = face.create_store_engine(url)
     if kind.endswith("observed"):
-        event.listen(engine.sync_engine if is_async else engine, "before_cursor_execute", lambda *_: None)
-    store = face.create_database_store(engine)
-    journal = os.open(folder / f"{os.getpid()}.jsonl", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    worker = Worker(store if is_async else Watched(store, _directly), journal, intake)
+        event.listen(
+            engine.sync_engine if is_async else engine,
+            "after_cursor_execute",
+            partial(_spring, switches.trap),
+        )
+    store = face.create_database_store(engine, timeout=TIMEOUT)
+    worker = partial(
+        Worker, store if is_async else Watched(store, _directly), Journal(folder), switches.intake
+    )
 
     async def work():
-        await asyncio.gather(*(worker.work() for _ in range(_TASKS if is_async else 1)))
+        await asyncio.gather(*(worker(number).work() for number in range(_TASKS if is_async else 1)))
 
     with suppress(KeyboardInterrupt):
         asyncio.run(work())
