@@ -263,6 +263,8 @@ class CheckpointModel(Base):
     conversation_generation: Mapped[int | None]
     epoch: Mapped[int] = mapped_column(BigInteger)
     """0 at first, plus 1 each time that the messages are replaced and not appended to."""
+    skipped: Mapped[int] = mapped_column(server_default="0")
+    """How many of the epoch's first messages have slid out of the transcript."""
     message_count: Mapped[int]
     size: Mapped[int]
     """The bytes of the messages as one JSON array, without its closing bracket."""

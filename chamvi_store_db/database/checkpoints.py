@@ -30,7 +30,9 @@ from chamvi_store_db.repositories.checkpoints import (
 from chamvi_store_db.rows.checkpoints import CheckpointRow
 from chamvi_store_db.transcripts.deltas import Delta, Head
 
-_REPLACED: Final = [column.name for column in CHECKPOINTS.c if column.name not in ("run_id", "epoch")]
+_REPLACED: Final = [
+    column.name for column in CHECKPOINTS.c if column.name not in ("run_id", "epoch", "skipped")
+]
 
 
 class SaveShape(NamedTuple):

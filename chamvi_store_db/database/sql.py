@@ -18,7 +18,6 @@ from sqlalchemy import (
     Table,
     Text,
     bindparam,
-    cast,
     func,
     literal,
     literal_column,
@@ -69,9 +68,8 @@ def param(column: Sql, name: str | None = None) -> BindParameter[Any]:
 
 
 def array_param(column: Sql, name: str) -> Sql:
-    """A list of values. A subquery hides its length, or the server would plan each call anew."""
-    kind = ARRAY(_bare(column.type))
-    return cast(select(bindparam(name, type_=kind)).scalar_subquery(), kind)
+    """A parameter for a list of a column's values."""
+    return bindparam(name, type_=ARRAY(_bare(column.type)))
 
 
 def time_param(name: str) -> BindParameter[datetime]:

@@ -1,10 +1,11 @@
 """`database/queue/statements.sql` is what the queue sends. `CHAMVI_RENDER=1` makes this test rewrite it."""
 
 import os
+import re
+import textwrap
 from collections import defaultdict
 from dataclasses import replace
 
-import sqlparse
 from sqlalchemy import event
 
 from chamvi_store_db.database.queue import shortcut
@@ -15,6 +16,26 @@ FILE = ROOT / "chamvi_store_db/database/queue/statements.sql"
 HEADING = """-- The queue's statements as the server gets them, in their usual shapes. Nothing runs this file.
 -- A test keeps it current: CHAMVI_RENDER=1 make test ARGS="-k rendered"
 """
+
+
+BREAK = re.compile(
+    r"(?=\((?:SELECT|UPDATE|INSERT|DELETE))"
+    r"|(?<!DISTINCT)(?<!DELETE)(?<!OUTER)"
+    r" (?=(?:FROM|WHERE|JOIN|LEFT|FULL|ORDER|UNION|SET|ON CONFLICT|RETURNING) )"
+    r"|(?<=\)) (?=SELECT|UPDATE|INSERT|DELETE)"
+    r"|(?<=\),) (?=\w+ AS [(M])"
+)
+
+
+def laid_out(statement):
+    """A line for each clause, indented by its depth, without the labels that say nothing."""
+    flat = re.sub(r"/\*.*?\*/ |(?<!\)) AS anon_\d+|(?<=\.)(\w+) AS \1\b", r"\1", " ".join(statement.split()))
+    lines, depth = [], 0
+    for clause in filter(None, BREAK.split(flat.replace("TIMESTAMP WITH TIME ZONE", "timestamptz"))):
+        indent = "  " * (depth + clause.startswith("("))
+        lines += textwrap.wrap(clause, 110, initial_indent=indent, subsequent_indent=indent + "    ")
+        depth += clause.count("(") - clause.count(")")
+    return "\n".join(lines)
 
 
 def calls(store):
@@ -67,8 +88,7 @@ def test_the_rendered_statements_are_current(store, engine, monkeypatch):
         ]
         sent.clear()
     text = HEADING + "".join(
-        f"\n-- queue.{name}\n"
-        + "".join(f"\n{sqlparse.format(each, reindent=True, wrap_after=80)};\n" for each in section)
+        f"\n-- queue.{name}\n" + "".join(f"\n{laid_out(each)};\n" for each in section)
         for name, section in sections.items()
     )
     if os.environ.get("CHAMVI_RENDER"):

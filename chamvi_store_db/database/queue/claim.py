@@ -16,6 +16,7 @@ from sqlalchemy import (
     cast,
     false,
     func,
+    literal,
     literal_column,
     or_,
     select,
@@ -165,10 +166,10 @@ def claim(shape: Shape) -> Any:
     chosen = (_within_limits if shape.limited else _by_priority)(lanes, shape)
     taken = chosen.where(~stopped).cte("taken").prefix_with("MATERIALIZED")
     run, expires_at = RUNS.c, param(RUNS.c.claim_expires_at)
-    share = select((RESULT_BYTES // func.greatest(count(taken), 1)).label("bytes")).cte("share")
+    share = select(literal(RESULT_BYTES).op("/")(func.greatest(count(taken), 1)).label("bytes")).cte("share")
     claimed = (
         update(RUNS)
-        .where(among(run.id, array_of(select(taken.c.id))))
+        .where(among(run.id, array_of(select(taken.c.id))), share.c.bytes > 0)
         .values(
             **STARTED,
             claim_owner=param(run.claim_owner).concat(cast(run.arrival, Text)),
@@ -179,7 +180,7 @@ def claim(shape: Shape) -> Any:
             updated_at=NOW,
             attempts=func.least(run.attempts, limits.INT32 - 1) + 1,
         )
-        .returning(*bounded_columns(select(share).scalar_subquery()))
+        .returning(*bounded_columns(share.c.bytes))
         .cte("claimed")
     )
     both = claimed.join(taken, claimed.c.id == taken.c.id, full=True)  # a full join is hashed, never looped
