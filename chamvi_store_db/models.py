@@ -145,6 +145,7 @@ class RunModel(Base):
     """Some `queue.pause_for` has named this run."""
     retries: Mapped[int] = mapped_column(server_default="0")
     """How often `queue.retry` has queued it again."""
+    lost_claims: Mapped[int] = mapped_column(server_default="0")
     timed: Mapped[bool] = mapped_column(
         Computed("available_at IS NOT NULL OR claim_owner IS NOT NULL", persisted=True)
     )

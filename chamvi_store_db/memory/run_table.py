@@ -18,6 +18,7 @@ _DEFAULTS: Final[RunColumns] = {
     "waits_left": None,
     "awaited": False,
     "retries": 0,
+    "lost_claims": 0,
 }
 
 

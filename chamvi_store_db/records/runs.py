@@ -1,7 +1,7 @@
 """The records of a run and its parts. Fields typed `Any` hold a JSON value."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
 from typing import Any, Final, Literal, TypedDict
@@ -161,6 +161,10 @@ class Run:
     attempts: int = 0
     priority: int = 0
     labels: Mapping[str, str] | None = None
+    retries: int = field(default=0, compare=False)
+    """How often `queue.retry` has queued it again. Only the queue sets this and the next."""
+    lost_claims: int = field(default=0, compare=False)
+    """How many claims in a row ran out just before the present one."""
 
 
 class RunChanges(TypedDict, total=False):

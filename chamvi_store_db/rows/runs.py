@@ -83,6 +83,7 @@ class RunColumns(TypedDict, total=False):
     waits_left: int | None
     awaited: bool
     retries: int
+    lost_claims: int
 
 
 class RunRow(RunColumns):
@@ -257,6 +258,8 @@ def to_run(row: RunRow) -> Run:
         answer=values.decode_optional(row["answer"]),
         attempts=row["attempts"],
         priority=row["priority"],
+        retries=row["retries"],
+        lost_claims=row["lost_claims"],
         labels=values.decode_optional(row["labels"]),
     )
 

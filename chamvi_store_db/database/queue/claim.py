@@ -178,6 +178,7 @@ def claim(shape: Shape) -> Any:
             claim_lapsed=False,
             started_at=func.coalesce(run.started_at, NOW),
             updated_at=NOW,
+            lost_claims=case((run.status == "running", run.lost_claims + 1), else_=0),
             attempts=func.least(run.attempts, limits.INT32 - 1) + 1,
         )
         .returning(*bounded_columns(share.c.bytes))

@@ -114,7 +114,8 @@ claimed AS
       claim_expires_at=$5::timestamptz, updated_at=$2::timestamptz,
       started_at=coalesce(chamvi_runs.started_at, $2::timestamptz), available_at=NULL,
       attempts=(least(chamvi_runs.attempts, 2147483646) + 1), claim_floor=$5::timestamptz, claim_lapsed=false,
-      wait_id=NULL
+      wait_id=NULL, lost_claims=CASE WHEN (chamvi_runs.status = 'running') THEN chamvi_runs.lost_claims + 1
+      ELSE 0 END
   FROM share
   WHERE chamvi_runs.id = any(array(
         (SELECT taken.id
@@ -144,7 +145,8 @@ claimed AS
       json_send(chamvi_runs.answer) END AS answer, chamvi_runs.attempts, chamvi_runs.approval_id,
       chamvi_runs.priority, CASE WHEN (pg_column_size(chamvi_runs.labels) > share.bytes OR
       octet_length(json_send(chamvi_runs.labels)) > share.bytes) THEN ''::bytea ELSE
-      json_send(chamvi_runs.labels) END AS labels, chamvi_runs.claim_lapsed, chamvi_runs.awaited)
+      json_send(chamvi_runs.labels) END AS labels, chamvi_runs.claim_lapsed, chamvi_runs.awaited,
+      chamvi_runs.retries, chamvi_runs.lost_claims)
 SELECT met.met_limit, met.met_later, claimed.id, claimed.agent, claimed.status, claimed.trigger,
     claimed.concurrency_key, claimed.thread, claimed.output, claimed.error, claimed.usage, claimed.waiting,
     claimed.taint, claimed.claim_owner, claimed.claim_expires_at, claimed.cancel_requested,
@@ -153,7 +155,8 @@ SELECT met.met_limit, met.met_later, claimed.id, claimed.agent, claimed.status, 
     claimed.conversation_channel, claimed.conversation_account, claimed.conversation_chat,
     claimed.conversation_audience, claimed.conversation_text, claimed.available_at, claimed.answer,
     claimed.attempts, claimed.approval_id, claimed.priority, claimed.labels, claimed.claim_lapsed,
-    claimed.awaited, taken.timed, timezone('UTC', taken.due_at) AS due_at, taken.arrival
+    claimed.awaited, claimed.retries, claimed.lost_claims, taken.timed, timezone('UTC', taken.due_at) AS
+    due_at, taken.arrival
 FROM met
 LEFT OUTER JOIN (claimed
   FULL OUTER JOIN taken ON claimed.id = taken.id) ON true;
@@ -528,7 +531,8 @@ paused AS
       ''::bytea ELSE json_send(chamvi_runs.answer) END AS answer, chamvi_runs.attempts,
       chamvi_runs.approval_id, chamvi_runs.priority, CASE WHEN (pg_column_size(chamvi_runs.labels) > 24000 OR
       octet_length(json_send(chamvi_runs.labels)) > 24000) THEN ''::bytea ELSE json_send(chamvi_runs.labels)
-      END AS labels, chamvi_runs.claim_lapsed, chamvi_runs.awaited),
+      END AS labels, chamvi_runs.claim_lapsed, chamvi_runs.awaited, chamvi_runs.retries,
+      chamvi_runs.lost_claims),
 noted AS
   (INSERT INTO chamvi_run_waits (waiter_id, awaited_id, wait_id, pending)
   SELECT paused.id, named.id AS id_1, $14::BIGINT, named.id IN
@@ -545,7 +549,7 @@ SELECT paused.id, paused.agent, paused.status, paused.trigger, paused.concurrenc
     paused.conversation_agent, paused.conversation_channel, paused.conversation_account,
     paused.conversation_chat, paused.conversation_audience, paused.conversation_text, paused.available_at,
     paused.answer, paused.attempts, paused.approval_id, paused.priority, paused.labels, paused.claim_lapsed,
-    paused.awaited
+    paused.awaited, paused.retries, paused.lost_claims
 FROM paused;
 
 -- queue.set_limit
@@ -677,7 +681,8 @@ claimed AS
       claim_expires_at=$6::timestamptz, updated_at=$2::timestamptz,
       started_at=coalesce(chamvi_runs.started_at, $2::timestamptz), available_at=NULL,
       attempts=(least(chamvi_runs.attempts, 2147483646) + 1), claim_floor=$6::timestamptz, claim_lapsed=false,
-      wait_id=NULL
+      wait_id=NULL, lost_claims=CASE WHEN (chamvi_runs.status = 'running') THEN chamvi_runs.lost_claims + 1
+      ELSE 0 END
   FROM share
   WHERE chamvi_runs.id = any(array(
         (SELECT taken.id
@@ -707,7 +712,8 @@ claimed AS
       json_send(chamvi_runs.answer) END AS answer, chamvi_runs.attempts, chamvi_runs.approval_id,
       chamvi_runs.priority, CASE WHEN (pg_column_size(chamvi_runs.labels) > share.bytes OR
       octet_length(json_send(chamvi_runs.labels)) > share.bytes) THEN ''::bytea ELSE
-      json_send(chamvi_runs.labels) END AS labels, chamvi_runs.claim_lapsed, chamvi_runs.awaited)
+      json_send(chamvi_runs.labels) END AS labels, chamvi_runs.claim_lapsed, chamvi_runs.awaited,
+      chamvi_runs.retries, chamvi_runs.lost_claims)
 SELECT met.met_limit, met.met_later, claimed.id, claimed.agent, claimed.status, claimed.trigger,
     claimed.concurrency_key, claimed.thread, claimed.output, claimed.error, claimed.usage, claimed.waiting,
     claimed.taint, claimed.claim_owner, claimed.claim_expires_at, claimed.cancel_requested,
@@ -716,7 +722,8 @@ SELECT met.met_limit, met.met_later, claimed.id, claimed.agent, claimed.status, 
     claimed.conversation_channel, claimed.conversation_account, claimed.conversation_chat,
     claimed.conversation_audience, claimed.conversation_text, claimed.available_at, claimed.answer,
     claimed.attempts, claimed.approval_id, claimed.priority, claimed.labels, claimed.claim_lapsed,
-    claimed.awaited, taken.timed, timezone('UTC', taken.due_at) AS due_at, taken.arrival
+    claimed.awaited, claimed.retries, claimed.lost_claims, taken.timed, timezone('UTC', taken.due_at) AS
+    due_at, taken.arrival
 FROM met
 LEFT OUTER JOIN (claimed
   FULL OUTER JOIN taken ON claimed.id = taken.id) ON true;
@@ -780,7 +787,7 @@ RETURNING chamvi_runs.id, chamvi_runs.agent, chamvi_runs.status, CASE WHEN
     ''::bytea ELSE json_send(chamvi_runs.answer) END AS answer, chamvi_runs.attempts, chamvi_runs.approval_id,
     chamvi_runs.priority, CASE WHEN (pg_column_size(chamvi_runs.labels) > 24000 OR
     octet_length(json_send(chamvi_runs.labels)) > 24000) THEN ''::bytea ELSE json_send(chamvi_runs.labels) END
-    AS labels, chamvi_runs.claim_lapsed, chamvi_runs.awaited;
+    AS labels, chamvi_runs.claim_lapsed, chamvi_runs.awaited, chamvi_runs.retries, chamvi_runs.lost_claims;
 
 WITH settled AS
   (UPDATE chamvi_run_waits
@@ -907,7 +914,7 @@ RETURNING chamvi_runs.id, chamvi_runs.agent, chamvi_runs.status, CASE WHEN
     ''::bytea ELSE json_send(chamvi_runs.answer) END AS answer, chamvi_runs.attempts, chamvi_runs.approval_id,
     chamvi_runs.priority, CASE WHEN (pg_column_size(chamvi_runs.labels) > 24000 OR
     octet_length(json_send(chamvi_runs.labels)) > 24000) THEN ''::bytea ELSE json_send(chamvi_runs.labels) END
-    AS labels, chamvi_runs.claim_lapsed, chamvi_runs.awaited;
+    AS labels, chamvi_runs.claim_lapsed, chamvi_runs.awaited, chamvi_runs.retries, chamvi_runs.lost_claims;
 
 -- queue.resume
 
@@ -939,7 +946,7 @@ RETURNING chamvi_runs.id, chamvi_runs.agent, chamvi_runs.status, CASE WHEN
     ''::bytea ELSE json_send(chamvi_runs.answer) END AS answer, chamvi_runs.attempts, chamvi_runs.approval_id,
     chamvi_runs.priority, CASE WHEN (pg_column_size(chamvi_runs.labels) > 24000 OR
     octet_length(json_send(chamvi_runs.labels)) > 24000) THEN ''::bytea ELSE json_send(chamvi_runs.labels) END
-    AS labels, chamvi_runs.claim_lapsed, chamvi_runs.awaited;
+    AS labels, chamvi_runs.claim_lapsed, chamvi_runs.awaited, chamvi_runs.retries, chamvi_runs.lost_claims;
 
 -- queue.cancel, of a run with no children
 
@@ -1060,7 +1067,7 @@ SELECT chamvi_runs.id, chamvi_runs.agent, chamvi_runs.status, CASE WHEN (pg_colu
     ''::bytea ELSE json_send(chamvi_runs.answer) END AS answer, chamvi_runs.attempts, chamvi_runs.approval_id,
     chamvi_runs.priority, CASE WHEN (pg_column_size(chamvi_runs.labels) > 24000 OR
     octet_length(json_send(chamvi_runs.labels)) > 24000) THEN ''::bytea ELSE json_send(chamvi_runs.labels) END
-    AS labels, chamvi_runs.claim_lapsed, chamvi_runs.awaited,
+    AS labels, chamvi_runs.claim_lapsed, chamvi_runs.awaited, chamvi_runs.retries, chamvi_runs.lost_claims,
   (SELECT true
   FROM chamvi_runs AS child
   WHERE child.parent_id = $1::TEXT AND child.is_child LIMIT 1) IS NOT NULL OR NOT (chamvi_runs.concurrency_key

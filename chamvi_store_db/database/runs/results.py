@@ -18,7 +18,7 @@ RESULT_BYTES: Final = 24_000
 """What each column that can be large may add to the result of one write."""
 _UNREAD: Final = (
     "label_digests parent_id is_child attachment_ids wait_artifact_ids arrival ready_at key_place"
-    " claim_floor wait_id waits_left retries timed due_at"
+    " claim_floor wait_id waits_left timed due_at"
 )
 RUN_COLUMNS: Final = readables(RUNS, *_UNREAD.split())
 _LARGE: Final = [column.name for column in RUNS.c if isinstance(column.type, JSON) and column.name != "usage"]

@@ -72,5 +72,6 @@ def _started(row: RunRow, request: ClaimRequest) -> RunRow:
         "claim_lapsed": False,
         "started_at": row["started_at"] or request.now,
         "updated_at": request.now,
+        "lost_claims": row["lost_claims"] + 1 if row["status"] == "running" else 0,
         "attempts": min(row["attempts"] + 1, limits.INT32),
     }

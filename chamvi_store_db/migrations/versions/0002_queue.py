@@ -43,6 +43,7 @@ RUN_COLUMNS: Final = {
     "waits_left": "integer",
     "awaited": "boolean NOT NULL DEFAULT false",
     "retries": "integer NOT NULL DEFAULT 0",
+    "lost_claims": "integer NOT NULL DEFAULT 0",
 }
 DUE_AT: Final = (
     f"CASE WHEN {UNFINISHED} AND (concurrency_key IS NULL OR key_place = 'first')"

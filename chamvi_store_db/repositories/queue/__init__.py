@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Any, Final
@@ -147,10 +147,12 @@ class Queue(Repository):
         agent: str | Collection[str] | None = None,
         limit: int = 1,
         wait: timedelta | None = None,
+        unless: Callable[[], bool] | None = None,
     ) -> list[Run]:
         """Takes due runs, by priority and then by age. With `wait`, blocks that long for one to be due.
 
         Pass each returned run, as it is, to the fenced calls: its claim names this one attempt.
+        `unless` is asked before each look of a wait, and ends it with no run by giving `True`.
         """
         worker, agents = limits.text(worker, "worker", limits.WORKER), None
         if agent is not None:
@@ -165,9 +167,10 @@ class Queue(Repository):
             return self._claim(worker, ttl, agents, int(limit))
         signal, retry = Signal(), _FIRST_RETRY
         with self._runs.wakeups.listening(signal):  # before the claim, so that nothing falls between the two
-            while not (runs := self._claim(worker, ttl, agents, int(limit))):
-                if (pause := deadline - time.monotonic()) <= 0:
-                    break
+            while not (unless and unless()):
+                runs = self._claim(worker, ttl, agents, int(limit))
+                if runs or (pause := deadline - time.monotonic()) <= 0:
+                    return runs
                 overdue, next_due = self._queue.outlook(agents, now := self._now())
                 if next_due:
                     pause = min(pause, (next_due - now).total_seconds())
@@ -175,7 +178,7 @@ class Queue(Repository):
                     pause = min(pause, retry)
                 retry = min(retry * 2, BACKSTOP) if overdue else _FIRST_RETRY
                 self._runs.wakeups.sleep(signal, pause)
-        return runs
+        return []
 
     def record_progress(
         self,

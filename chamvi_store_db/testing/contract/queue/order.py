@@ -118,7 +118,16 @@ class OrderCases(QueueBase):
             [make_step()],
             make_checkpoint(),
         )
-        assert self.drain() == ["next", "run"]
+        assert (self.stored().retries, self.drain()) == (1, ["next", "run"])
+
+    def test_a_run_counts_the_claims_that_died_in_a_row(self) -> None:
+        runs = [self.start()]
+        for _ in range(2):
+            self.queue.record_progress(runs[-1], checkpoint=make_checkpoint(step_index=len(runs)))
+            self.time.advance(TTL)
+            runs += self.claim_all()
+        self.queue.release(runs[-1])
+        assert [run.lost_claims for run in runs + self.claim_all()] == [0, 1, 2, 0]
 
     @pytest.mark.parametrize("status", [*UNFINISHED, "completed"])
     def test_retry_refuses_any_other_status(self, status: str) -> None:

@@ -44,6 +44,12 @@ class WaitingCases(QueueBase):
             cause(self, run)
         assert len(claim.result()) == 1
 
+    def test_race_of_a_waiting_claim_with_its_being_called_off(self) -> None:
+        reasons: list[str] = []
+        with blocked(self.claim_all, wait=LONG, unless=lambda: bool(reasons)) as claim:
+            reasons.append("a drain")
+            assert claim.result() == []
+
     def test_race_of_a_wait_with_the_end_of_its_run(self) -> None:
         run = self.start()
         for timeout in (timedelta(0), BRIEFLY):
