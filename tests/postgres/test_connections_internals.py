@@ -90,9 +90,10 @@ def test_capacity_counts_the_overflow(size, overflow, capacity):
 def test_await_return_leaves_the_connection_in_the_pool(database_url):
     engine = create_store_engine(database_url, pool_size=1)
     with engine.connect():
+        assert internals.is_exhausted(engine.pool)
         assert not internals.await_return(engine.pool, 0.01)
     assert internals.await_return(engine.pool, 0.01)
-    assert engine.pool.checkedin() == 1
+    assert not internals.is_exhausted(engine.pool)
     engine.dispose()
 
 

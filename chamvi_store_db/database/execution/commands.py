@@ -60,7 +60,7 @@ SHOW_ISOLATION: Final = Command(b"SHOW transaction_isolation")
 
 def bind(sql: Compiled, params: Mapping[str, object]) -> Command:
     """The values go without types, which the statement's casts give, so it is prepared only once."""
-    given = [params[name] for name in sql.parameters]
+    given = list(map(params.__getitem__, sql.parameters))
     for index in sql.byte_lists:
         if given[index] == []:
             given[index] = _NO_BYTES
@@ -128,7 +128,7 @@ def _at_most(name: str, seconds: float) -> list[str]:
     if seconds == math.inf:
         return []
     limit = _milliseconds(seconds)
-    theirs = f"nullif(current_setting('{name}')::interval, '0')"
+    theirs = f"nullif(current_setting('{name}'), '0')::interval"
     return [f"CASE WHEN {theirs} < {limit} THEN '' ELSE {_set(name, limit)} END"]
 
 

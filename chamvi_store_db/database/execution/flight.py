@@ -38,7 +38,8 @@ class Flight:
     def fly(self, patience: Patience) -> None:
         """Sends what is queued on the connection, and waits for all of its results."""
         try:
-            self._drive(patience.limit(self._exchange(), self._pgconn), patience.interval)
+            steps = patience.limit(self._exchange(), self._pgconn)
+            internals.drive(steps, self._pgconn.socket, patience.interval, self._is_async)
         except NoAnswer as silence:
             self._stop(patience.for_cancel)
             # A commit that is cancelled while it waits for a standby reports success: trust only an error.
@@ -52,9 +53,6 @@ class Flight:
         finally:
             if not self._landed:
                 self._pgconn.finish()
-
-    def _drive(self, steps: Steps, interval: float) -> None:
-        internals.drive(steps, self._pgconn.socket, interval, self._is_async)
 
     def _exchange(self, deadline: float | None = None) -> Steps:
         pgconn = self._pgconn
@@ -97,4 +95,5 @@ class Flight:
                 if self._unsent:  # the server cannot commit what it has not got
                     return
                 # The server ignores a cancellation that arrives between two statements.
-                self._drive(self._exchange(min(deadline, monotonic() + _CANCEL_AGAIN)), 0.01)
+                steps = self._exchange(min(deadline, monotonic() + _CANCEL_AGAIN))
+                internals.drive(steps, self._pgconn.socket, 0.01, self._is_async)

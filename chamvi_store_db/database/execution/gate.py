@@ -65,7 +65,7 @@ class Gate:
             # The application may hold the rest.
             if (
                 isinstance(pool, QueuePool)
-                and pool.checkedout() >= self._capacity
+                and internals.is_exhausted(pool)
                 and not internals.await_return(pool, seconds)
             ):
                 raise self._timed_out(seconds)

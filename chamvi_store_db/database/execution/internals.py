@@ -71,6 +71,10 @@ def capacity(pool: QueuePool) -> int | None:
     return None if pool._max_overflow < 0 else pool.size() + pool._max_overflow
 
 
+def is_exhausted(pool: QueuePool) -> bool:
+    return pool._overflow >= pool._max_overflow >= 0 and not pool.checkedin()
+
+
 def await_return(pool: QueuePool, seconds: float | None) -> bool:
     """Waits in the pool's own line until it has a connection to give, and leaves that one in it."""
     with suppress(queue.Empty):
