@@ -6,9 +6,11 @@ import matplotlib.pyplot as plt
 def draw(results, path):
     plt.switch_backend("agg")
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "chamvi", "font.size": 9})
-    shown = [result for result in reversed(results) if not result.work.startswith("WAL")]
-    ratios = [result.theirs / result.ours for result in shown]
-    labels = [f"{result.work.replace('`', '')}, against {result.against}" for result in shown]
+    shown = [result for result in reversed(results) if result.row.timed]
+    ratios = [result.ratio for result in shown]
+    labels = [
+        f"{result.row.work.replace('`', '')}, against {result.peer.partition(',')[0]}" for result in shown
+    ]
     figure, axes = plt.subplots(figsize=(9, 0.3 * len(shown) + 0.8), layout="constrained")
     bars = axes.barh(labels, ratios, color=["#2a6f97" if ratio >= 1 else "#999999" for ratio in ratios])
     axes.bar_label(bars, fmt="%.2fx", padding=3)

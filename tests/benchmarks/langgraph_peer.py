@@ -1,17 +1,26 @@
 """LangGraph's side. A real graph runs once, and the saver calls that it made are what is timed."""
 
+import itertools
 import operator
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from copy import deepcopy
+from functools import partial
 from typing import Annotated, TypedDict
 
 from langgraph.channels.delta import DeltaChannel
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.postgres import PostgresSaver
+from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from langgraph.graph import END, START, StateGraph
+from psycopg.rows import dict_row
+from psycopg_pool import AsyncConnectionPool, ConnectionPool
 
-from tests.benchmarks.harness import libpq, unique
+from tests.benchmarks.harness import unique
+from tests.benchmarks.loads import Runs
 from tests.benchmarks.workload import flat
+
+# What `from_conn_string` sets on the connection that it opens.
+CONNECTION = {"autocommit": True, "prepare_threshold": 0, "row_factory": dict_row}
 
 
 def extend(state, writes):
@@ -43,53 +52,97 @@ class Recorder(InMemorySaver):
         self.calls.append((method, config["configurable"].get("checkpoint_id"), deepcopy(arguments)))
 
 
-@contextmanager
-def saver(url):
-    """As its docs set it up: one connection, in autocommit, that prepares every statement."""
-    with PostgresSaver.from_conn_string(libpq(url)) as postgres:
-        postgres.setup()
-        yield postgres
-
-
 def thread(id, checkpoint_id=None):
     return {"configurable": {"thread_id": id, "checkpoint_ns": "", "checkpoint_id": checkpoint_id}}
 
 
-class Peer:
-    """One node runs once for each turn, so a turn is one `put_writes` and one `put`."""
-
-    def __init__(self, postgres, turns, state=Snapshots):
-        self.postgres = postgres
-        graph = StateGraph(state)
-        graph.add_node("turn", lambda state: {"messages": turns[len(state["messages"]) // 2]})
-        graph.add_edge(START, "turn")
-        graph.add_conditional_edges(
-            "turn", lambda state: END if len(state["messages"]) == 2 * len(turns) else "turn"
-        )
-        recorder = Recorder()
-        config = {"configurable": {"thread_id": "recorded"}, "recursion_limit": len(turns) + 9}
-        graph.compile(recorder).invoke({"messages": []}, config, durability="sync")
-        self.calls, self.graph = recorder.calls, graph.compile(postgres)
-
-    def run(self):
-        id = unique("thread")
-        for method, checkpoint_id, arguments in self.calls:
-            getattr(self.postgres, method)(thread(id, checkpoint_id), *arguments)
-        return id
-
-    def messages(self, id):
-        return self.graph.get_state(thread(id)).values["messages"]
+def record(turns, state=Deltas):
+    """The graph and its saver calls. One node runs for each turn, which is one `put_writes` and one `put`."""
+    graph = StateGraph(state)
+    graph.add_node("turn", lambda state: {"messages": turns[len(state["messages"]) // 2]})
+    graph.add_edge(START, "turn")
+    graph.add_conditional_edges(
+        "turn", lambda state: END if len(state["messages"]) == 2 * len(turns) else "turn"
+    )
+    recorder = Recorder()
+    config = {"configurable": {"thread_id": "recorded"}, "recursion_limit": len(turns) + 9}
+    graph.compile(recorder).invoke({"messages": []}, config, durability="sync")
+    return graph, recorder.calls
 
 
-def load_snapshot(postgres, id):
-    return postgres.get_tuple(thread(id)).checkpoint["channel_values"]["messages"]
+def replay(saver, id, calls):
+    for method, checkpoint_id, arguments in calls:
+        getattr(saver, method)(thread(id, checkpoint_id), *arguments)
+    return id
 
 
-def load_deltas(postgres, id):
-    """The two saver calls that resuming a delta channel takes, without the graph's own work."""
-    latest = postgres.get_tuple(thread(id))
-    if isinstance(snapshot := latest.checkpoint["channel_values"].get("messages"), tuple):
-        return snapshot.value
-    history = postgres.get_delta_channel_history(config=latest.config, channels=["messages"])["messages"]
+def load(saver, id):
+    """The saver calls that resuming takes, without the graph's own work."""
+    latest = saver.get_tuple(thread(id))
+    if (snapshot := latest.checkpoint["channel_values"].get("messages")) is not None:
+        return getattr(snapshot, "value", snapshot)
+    history = saver.get_delta_channel_history(config=latest.config, channels=["messages"])["messages"]
     seed = history.get("seed", [])
     return extend(getattr(seed, "value", seed), [write[2] for write in history["writes"]])
+
+
+@contextmanager
+def sync_turns(url, turns, *, connections=1, pool=False, pipeline=False, deltas=True):
+    """The runs share one saver on a pool, or take turns at savers that hold a connection each."""
+    _, calls = record(turns, Deltas if deltas else Snapshots)
+    with PostgresSaver.from_conn_string(url) as saver:
+        saver.setup()  # which cannot run in a pipeline
+    with ExitStack() as stack:
+        if pool:
+            source = stack.enter_context(ConnectionPool(url, min_size=connections, kwargs=CONNECTION))
+            savers = [PostgresSaver(source)]
+        else:
+            opening = partial(PostgresSaver.from_conn_string, url, pipeline=pipeline)
+            savers = [stack.enter_context(opening()) for _ in range(connections)]
+        ring = itertools.cycle(savers)
+        yield Runs(lambda: replay(next(ring), unique("thread"), calls), partial(load, savers[0]))
+
+
+@asynccontextmanager
+async def async_turns(url, turns, *, connections=1, pool=False, pipeline=False):
+    graph, calls = record(turns)
+    async with AsyncExitStack() as stack:
+        reader = await stack.enter_async_context(AsyncPostgresSaver.from_conn_string(url))
+        await reader.setup()
+        if pool:
+            source = AsyncConnectionPool(url, min_size=connections, kwargs=CONNECTION, open=False)
+            savers = [AsyncPostgresSaver(await stack.enter_async_context(source))]
+        else:
+            opening = partial(AsyncPostgresSaver.from_conn_string, url, pipeline=pipeline)
+            savers = [await stack.enter_async_context(opening()) for _ in range(connections)]
+        ring, compiled = itertools.cycle(savers), graph.compile(reader)
+
+        async def run():
+            saver, id = next(ring), unique("thread")
+            for method, checkpoint_id, arguments in calls:
+                await getattr(saver, f"a{method}")(thread(id, checkpoint_id), *arguments)
+            return id
+
+        async def read(id):
+            return (await compiled.aget_state(thread(id))).values["messages"]
+
+        yield Runs(run, read)
+
+
+@contextmanager
+def turns_in_transactions(url, turns):
+    """The saver is on the caller's connection, and the two calls of a turn share one commit."""
+    _, calls = record(turns)
+    ends = [number + 1 for number, (method, *_) in enumerate(calls) if method == "put"]
+    transactions = [calls[start:end] for start, end in itertools.pairwise([0, *ends])]
+    with PostgresSaver.from_conn_string(url) as saver:
+        saver.setup()
+
+        def run():
+            id = unique("thread")
+            for together in transactions:
+                with saver.conn.transaction():
+                    replay(saver, id, together)
+            return id
+
+        yield Runs(run, partial(load, saver))

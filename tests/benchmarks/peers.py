@@ -1,232 +1,157 @@
-"""Whole runs and single calls against LangGraph, DBOS, a plain ORM port and bare psycopg."""
+"""The table of peers. In each row, every set-up of every peer plays, and the best one is shown."""
 
-import asyncio
-import json
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-from datetime import UTC, datetime
+import os
+import statistics
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-import psycopg
-from dbos import DBOS, SetWorkflowID
-from langgraph.store.postgres import AsyncPostgresStore, PostgresStore
-from sqlalchemy import create_engine
-from sqlalchemy.dialects.postgresql import insert
-from sqlalchemy.orm import Session
+from tests.benchmarks import loads
+from tests.benchmarks.harness import duration, table
+from tests.benchmarks.rounds import OURS, PROCESSES, Setup, compare, median
 
-import chamvi_store_db.asyncio as aio
-from chamvi_store_db import Step, create_database_store, create_store_engine
-from chamvi_store_db.models import StateModel
-from tests.benchmarks import langgraph_peer as langgraph
-from tests.benchmarks.harness import (
-    duration,
-    libpq,
-    medians,
-    new_database,
-    new_store,
-    table,
-    unique,
-    wal_bytes,
+
+class Row(NamedTuple):
+    work: str
+    target: float | None
+    workload: Callable
+    sides: dict[str, Setup]
+    delay: float = 0
+    timed: bool = True
+
+    def show(self, cost):
+        return duration(cost) if self.timed else f"{cost / 1e6:.3g} MB"
+
+
+def langgraph(function, *, connections=1):
+    setup = partial(Setup, f"langgraph_peer:{function}", connections=connections)
+    if connections == 1:  # a pool only adds to the work of one run
+        return {"LangGraph, a connection": setup(), "LangGraph, a pipeline": setup(pipeline=True)}
+    return {
+        f"LangGraph, a pool of {connections}": setup(pool=True),
+        f"LangGraph, {connections} connections": setup(),
+        f"LangGraph, {connections} pipelines": setup(pipeline=True),
+    }
+
+
+def async_turns(connections, **settings):
+    return {OURS: Setup("ours:async_turns", **settings), **langgraph("async_turns", connections=connections)}
+
+
+def sync_turns(connections):
+    return {OURS: Setup("ours:sync_turns"), **langgraph("sync_turns", connections=connections)}
+
+
+def pair(function, peer, module):
+    return {OURS: Setup(f"ours:{function}"), peer: Setup(f"{module}:{function}")}
+
+
+pgqueuer = partial(Setup, "pgqueuer_peer:jobs")
+STEPS = pair("steps", "DBOS", "dbos_peer")
+JOBS = pair("jobs", "PgQueuer", "pgqueuer_peer")
+STATE = pair("state", "Bare psycopg", "psycopg_peer")
+PRODUCERS = {
+    OURS: JOBS[OURS],
+    **{f"PgQueuer, {count} connections": pgqueuer(producers=count) for count in (4, 16)},
+    "DBOS": Setup("dbos_peer:jobs"),
+}
+CONSUMERS = {
+    OURS: JOBS[OURS],
+    **{f"PgQueuer, batches of {size}": pgqueuer(batch=size) for size in (100, 1000)},
+    **{f"PgQueuer, a pool, batches of {size}": pgqueuer(batch=size, pool=True) for size in (100, 1000)},
+}
+READERS = {
+    OURS: Setup("ours:sync_turns", steps=False),
+    "LangGraph, deltas": Setup("langgraph_peer:sync_turns"),
+    "LangGraph, snapshots": Setup("langgraph_peer:sync_turns", deltas=False),
+}
+
+CROWD = partial(loads.in_tasks, tasks=200, turns=10)
+SIXTEEN = partial(loads.in_tasks, tasks=16, turns=25)
+ONE_TASK = partial(loads.in_tasks, tasks=1, turns=25, runs=4)
+ONE_THREAD = partial(loads.in_threads, threads=1, turns=25, runs=4)
+
+ROWS = (
+    Row("A turn, 200 async runs", 8, CROWD, async_turns(16)),
+    Row("A turn, 200 async runs, engine with a listener", None, CROWD, async_turns(16, listener=True)),
+    Row("A turn, 16 async runs", 4, SIXTEEN, async_turns(16)),
+    Row("A turn, 16 async runs, 1 ms of network delay", 3, SIXTEEN, async_turns(16), delay=0.001),
+    Row("A turn, 16 threads", 2.5, partial(loads.in_threads, threads=16, turns=25), sync_turns(16)),
+    Row("A turn, one async run", 2, ONE_TASK, async_turns(1)),
+    Row("A turn, one sync run", 1.5, ONE_THREAD, sync_turns(1)),
+    Row(
+        "A turn through `using()`",
+        None,
+        ONE_THREAD,
+        pair("turns_in_transactions", "LangGraph", "langgraph_peer"),
+    ),
+    Row("A submit, from 16 tasks", 4, partial(loads.submitting, tasks=16, calls=50), PRODUCERS),
+    Row("A submit, 1,000 in a call", 1, partial(loads.submitting, bulk=1000), JOBS),
+    Row("Load a checkpoint of 25 turns", 1.5, partial(loads.loading, turns=25), READERS),
+    Row("Load a checkpoint of 200 turns", None, partial(loads.loading, turns=200), READERS),
+    Row(
+        "WAL of a run of 200 turns",
+        None,
+        partial(loads.wal, turns=200),
+        pair("sync_turns", "LangGraph", "langgraph_peer"),
+        timed=False,
+    ),
+    Row("`state.set`", 0.8, partial(loads.small_calls, writing=True), STATE),
+    Row("`state.find_one`", 0.55, partial(loads.small_calls, writing=False), STATE),
 )
-from tests.benchmarks.workload import agent_run, flat, start, transcript
-
-DELTAS = "LangGraph delta channel"
-SMALL = {"plan": "pro", "seats": 3, "tags": ["early", "eu"]}
 
 
 class Result(NamedTuple):
-    work: str
-    against: str
-    ours: float
-    theirs: float
-    target: float | None = None
-    unit: object = duration
+    row: Row
+    samples: dict
 
-    def cells(self):
-        ratio = self.theirs / self.ours
-        target = "" if self.target is None else f"{self.target}x{'' if ratio >= self.target else ' MISSED'}"
-        return self.work, self.against, self.unit(self.ours), self.unit(self.theirs), f"{ratio:.2f}x", target
+    @property
+    def peer(self):
+        return min(self.samples.keys() - {OURS}, key=lambda name: median(self.samples[name]))
 
+    @property
+    def ratio(self):
+        """The median of the rounds' ratios, since the two sides of a round met the same load."""
+        rounds = zip(self.samples[OURS], self.samples[self.peer], strict=True)
+        return statistics.median(theirs.cost / ours.cost for ours, theirs in rounds)
 
-def megabytes(size):
-    return f"{size / 1e6:.3g} MB"
+    def against_best(self):
+        target = self.row.target
+        verdict = "" if target is None else f"{target}x, {'met' if self.ratio >= target else 'missed'}"
+        costs = (self.row.show(median(self.samples[name])) for name in (OURS, self.peer))
+        return self.row.work, self.peer, *costs, f"{self.ratio:.2f}x", verdict
 
-
-def whole_runs(server, store, url):
-    plain_url, lz4_url = new_database(server), new_database(server)
-    with psycopg.connect(libpq(lz4_url), autocommit=True) as connection:
-        connection.execute(f"ALTER DATABASE {connection.info.dbname} SET default_toast_compression = lz4")
-    with langgraph.saver(plain_url) as plain, langgraph.saver(lz4_url) as lz4:
-        for count, target, rounds in ((25, 2, 41), (200, 5, 9)):
-            turns = transcript(count, seed=count)
-            peers = {
-                "LangGraph": langgraph.Peer(plain, turns),
-                "LangGraph, server set to lz4": langgraph.Peer(lz4, turns),
-                DELTAS: langgraph.Peer(plain, turns, langgraph.Deltas),
-            }
-            ours = {
-                "ours": partial(agent_run, store, turns),
-                "appending": partial(agent_run, store, turns, True),
-            }
-            sides = ours | {name: peer.run for name, peer in peers.items()}
-            times = medians(sides, rounds=rounds, warm=200 // count)
-            ids = {name: side() for name, side in sides.items()}
-            for name in ours:
-                assert store.checkpoints.find_one(ids[name]).messages == flat(turns)
-                assert [step.output for step in store.steps.find(ids[name])] == flat(turns)
-            work = f"{count}-turn run"
-            for name, peer in peers.items():
-                assert peer.messages(ids[name]) == flat(turns)
-                yield Result(work, name, times["ours"], times[name], target if name == "LangGraph" else None)
-            yield Result(f"{work}, `CheckpointAppend`", DELTAS, times["appending"], times[DELTAS])
-            if count == 200:
-                wal = {name: wal_bytes(server, side) for name, side in sides.items()}
-                for name, least in (("LangGraph", 15), (DELTAS, None)):
-                    yield Result("WAL of the 200-turn run", name, wal["ours"], wal[name], least, megabytes)
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                times = process.submit(load_elsewhere, url, plain_url, ids, flat(turns)).result()
-            work = f"Load {len(json.dumps(flat(turns))) // 1000} KB in a new process"
-            yield Result(work, "LangGraph", times["ours"], times["snapshot"], 1.5 if count == 25 else None)
-            yield Result(work, DELTAS, times["ours"], times["deltas"])
-
-
-def load_elsewhere(url, peer_url, ids, expected):
-    store = create_database_store(create_store_engine(url))
-    with langgraph.saver(peer_url) as saver:
-        sides = {
-            "ours": lambda: store.checkpoints.find_one(ids["ours"]).messages,
-            "snapshot": partial(langgraph.load_snapshot, saver, ids["LangGraph"]),
-            "deltas": partial(langgraph.load_deltas, saver, ids[DELTAS]),
-        }
-        assert all(side() == expected for side in sides.values())
-        return medians(sides, calls=20)
-
-
-def workflows(server, store):
-    outputs = flat(transcript(5, seed=10))
-    DBOS(config={"name": "bench", "system_database_url": libpq(new_database(server)), "log_level": "ERROR"})
-
-    @DBOS.step()
-    def step(index):
-        return outputs[index]
-
-    @DBOS.workflow()
-    def workflow():
-        for index in range(len(outputs)):
-            step(index)
-        return "done"
-
-    def theirs():
-        # Called directly, its fastest form: through its queue it would also wait for a poll.
-        with SetWorkflowID(id := unique("workflow")):
-            workflow()
-        return id
-
-    def ours():
-        run = start(store)
-        for index, output in enumerate(outputs):
-            now = datetime.now(UTC)
-            done = Step(
-                run_id=run.id, index=index, kind="tool", started_at=now, finished_at=now, output=output
+    def each_side(self):
+        for name, samples in self.samples.items():
+            costs = median(samples), min(sample.cost for sample in samples)
+            cpu = (
+                duration(median(samples, field)) if self.row.timed else "" for field in ("client", "server")
             )
-            store.queue.record_progress(run, steps=[done])
-        return store.queue.finish(run, "completed", output="done").id
-
-    DBOS.launch()
-    try:
-        times = medians({"ours": ours, "theirs": theirs}, rounds=41, calls=3)
-        assert [done["output"] for done in DBOS.list_workflow_steps(theirs())] == outputs
-        assert [done.output for done in store.steps.find(ours())] == outputs
-    finally:
-        DBOS.destroy()
-    yield Result("10-step run, enqueue to completed", "DBOS", times["ours"], times["theirs"], 2)
+            yield self.row.work, name, *map(self.row.show, costs), *cpu, len(samples)
 
 
-def small_calls(server, store, url):
-    engine = create_engine(url)
-
-    def orm_write():
-        with Session(engine) as session, session.begin():
-            statement = insert(StateModel).values(agent="a", key="orm", value=SMALL)
-            replaced = {"value": statement.excluded.value}
-            session.execute(statement.on_conflict_do_update(index_elements=["agent", "key"], set_=replaced))
-
-    def orm_read():
-        with Session(engine) as session:
-            return session.get(StateModel, ("a", "orm")).value
-
-    upsert = "INSERT INTO chamvi_kv VALUES (%s, %s, %s) "
-    upsert += "ON CONFLICT (agent, key) DO UPDATE SET value = excluded.value"
-    select = "SELECT value FROM chamvi_kv WHERE agent = %s AND key = %s"
-    peer_url = libpq(new_database(server))
-    with (
-        psycopg.connect(libpq(url), autocommit=True) as bare,
-        PostgresStore.from_conn_string(peer_url) as peer,
-    ):
-        peer.setup()
-        peer.put(("a",), "key", SMALL)
-        writes = {
-            "ours": lambda: store.state.set("a", "key", SMALL),
-            "a plain ORM port": orm_write,
-            "bare psycopg": lambda: bare.execute(upsert, ["a", "bare", json.dumps(SMALL)]),
-        }
-        reads = {
-            "ours": lambda: store.state.find_one("a", "key"),
-            "LangGraph's store": lambda: peer.get(("a",), "key").value,
-            "a plain ORM port": orm_read,
-            "bare psycopg": lambda: bare.execute(select, ["a", "bare"]).fetchone()[0],
-        }
-        for work, sides, targets in (
-            ("`state.set`", writes, (2.5, 0.8)),
-            ("`state.find_one`", reads, (2, 3, 0.55)),
-        ):
-            times = medians(sides, rounds=41, calls=50)
-            for name, target in zip(list(sides)[1:], targets, strict=True):
-                yield Result(work, name, times["ours"], times[name], target)
-        assert all(side() == SMALL for side in reads.values())
-    engine.dispose()
-    yield async_reads(url, peer_url)
+def select(only, ours):
+    rows = [row for row in ROWS if not only or any(part.lower() in row.work.lower() for part in only)]
+    if not rows:
+        raise SystemExit("No row has that in its name. The rows are:\n" + "\n".join(row.work for row in ROWS))
+    return [row._replace(sides={OURS: row.sides[OURS]}) for row in rows] if ours else rows
 
 
-def async_reads(url, peer_url):
-    calls, engine = 50, aio.create_store_engine(url)
-    store, opening = aio.create_database_store(engine), AsyncPostgresStore.from_conn_string(peer_url)
+def main(server, *, only, ours, cpu, loop, seconds):
+    rows, results = select(only, ours), []
+    PROCESSES.set_forkserver_preload(sorted({setup.module for row in rows for setup in row.sides.values()}))
 
-    async def ours():
-        for _ in range(calls):
-            assert await store.state.find_one("a", "key") == SMALL
+    def measured():
+        for row in rows:
+            results.append(Result(row, compare(server, row, loop=loop, seconds=seconds)))
+            yield results[-1]
 
-    async def theirs():
-        for _ in range(calls):
-            assert (await peer.aget(("a",), "key")).value == SMALL
-
-    with asyncio.Runner() as runner:
-        peer = runner.run(opening.__aenter__())
-        times = medians(
-            {"ours": lambda: runner.run(ours()), "theirs": lambda: runner.run(theirs())}, rounds=41
-        )
-        runner.run(opening.__aexit__(None, None, None))
-        runner.run(engine.dispose())
-    return Result(
-        "`state.find_one`, async", "LangGraph's store", times["ours"] / calls, times["theirs"] / calls, 1.5
-    )
-
-
-def main(server):
-    results = []
-
-    def measure():
-        with new_store(server) as (store, engine):
-            url = engine.url.render_as_string(hide_password=False)
-            for part in (
-                whole_runs(server, store, url),
-                workflows(server, store),
-                small_calls(server, store, url),
-            ):
-                for result in part:
-                    results.append(result)
-                    yield result.cells()
-
-    table("Against peers", ("Work", "Against", "Ours", "Theirs", "Ratio", "Target"), measure())
+    if not ours:
+        header = "Work", "Best peer", "Ours", "Theirs", "Ratio", "Target"
+        table(f"Against peers, on {loop}", header, map(Result.against_best, measured()))
+    if ours or cpu:
+        header = "Work", "Side", "Median", "Best", "Client's CPU", "Server's CPU", "Rounds"
+        lines = (line for result in results or measured() for line in result.each_side())
+        table(f"Each side, on {loop}", header, lines)
+    print(f"\nLoad average: {os.getloadavg()[0]:.1f}")
     return results

@@ -64,8 +64,9 @@ def new_run(**fields):
 
 def start(store):
     store.queue.enqueue(new_run())
-    (run,) = store.queue.claim_next("worker", LEASE)
-    return run
+    while not (claimed := store.queue.claim_next("worker", LEASE)):
+        pass  # another thread took it, and its own run is on the way
+    return claimed[0]
 
 
 def progress(run, index, turn, messages, appending=False):
