@@ -80,9 +80,11 @@ from chamvi_store_db.records.runs import (
     Usage,
     WaitPoint,
 )
+from chamvi_store_db.records.streams import KeyRange, Stream, StreamEntry
 from chamvi_store_db.repositories.queue import Queue
 from chamvi_store_db.repositories.retention import Retention
 from chamvi_store_db.repositories.store import BuiltInStore
+from chamvi_store_db.repositories.streams import Streams
 from chamvi_store_db.rows.conversation_ids import input_hash, operation_id, reply_item_id, run_concurrency_key
 
 __all__ = [
@@ -121,6 +123,7 @@ __all__ = [
     "IdempotencyRepository",
     "InvalidRunStateError",
     "Invoker",
+    "KeyRange",
     "LockRepository",
     "MemoryStore",
     "NotFoundError",
@@ -148,6 +151,9 @@ __all__ = [
     "Step",
     "StepRepository",
     "Store",
+    "Stream",
+    "StreamEntry",
+    "Streams",
     "Taint",
     "Trigger",
     "TriggerParent",

@@ -19,6 +19,7 @@ FINISH_REASON: Final = 64
 ID: Final = 128
 NAME: Final = 255
 WORKER: Final = 200
+STREAM: Final = 384
 KEY: Final = 512
 SCOPE: Final = 1024
 FREE_TEXT: Final = 64 * 2**20

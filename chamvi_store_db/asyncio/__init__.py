@@ -21,6 +21,7 @@ from chamvi_store_db.asyncio.retention import AsyncRetention
 from chamvi_store_db.asyncio.runs import AsyncRunRepository
 from chamvi_store_db.asyncio.state import AsyncStateRepository
 from chamvi_store_db.asyncio.steps import AsyncStepRepository
+from chamvi_store_db.asyncio.streams import AsyncStreams
 from chamvi_store_db.clock import Clock, system_clock
 from chamvi_store_db.engine import check_engine
 from chamvi_store_db.engine import create_async_store_engine as create_store_engine
@@ -60,6 +61,7 @@ class AsyncStore(Generic[S]):
         self.conversations = AsyncConversationRepository(store.conversations)
         self.queue = AsyncQueue(store.queue)
         self.retention = AsyncRetention(store.retention)
+        self.streams = AsyncStreams(store.streams)
 
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[Self]:

@@ -30,3 +30,10 @@ class AsyncRetention(Face[Retention]):
         Spares a run that an unfinished run, a live idempotency key, a turn or a foreign key still needs.
         """
         return await greenlet_spawn(self._sync.purge_finished, before, agent=agent, dry_run=dry_run)
+
+    async def purge_streams(self, before: datetime, *, dry_run: bool = False) -> int:
+        """Deletes the streams that were last written before then, in short batches. Returns how many.
+
+        Spares one that belongs to an unfinished run, or whose last fenced change came from one.
+        """
+        return await greenlet_spawn(self._sync.purge_streams, before, dry_run=dry_run)

@@ -27,6 +27,7 @@ from chamvi_store_db.database.retention import DatabaseRetention
 from chamvi_store_db.database.runs import DatabaseRunRepository
 from chamvi_store_db.database.state import DatabaseStateRepository
 from chamvi_store_db.database.steps import DatabaseStepRepository
+from chamvi_store_db.database.streams import DatabaseStreams
 from chamvi_store_db.engine import check_engine
 from chamvi_store_db.repositories.store import BuiltInStore, StoreFields
 from chamvi_store_db.transcripts.hints import Hints
@@ -45,6 +46,7 @@ __all__ = [
     "DatabaseStateRepository",
     "DatabaseStepRepository",
     "DatabaseStore",
+    "DatabaseStreams",
     "create_database_store",
 ]
 
@@ -116,6 +118,7 @@ def assemble(
         conversations=DatabaseConversationRepository(executor),
         queue=DatabaseQueue(executor),
         retention=DatabaseRetention(executor),
+        streams=DatabaseStreams(executor),
         _expiring=(idempotency, locks),
         _executor=executor,
     )

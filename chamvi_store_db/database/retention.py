@@ -23,6 +23,7 @@ from chamvi_store_db.database.sql import (
     KEYS,
     NOW,
     RUNS,
+    STREAMS,
     WAITS,
     Sql,
     among,
@@ -40,6 +41,7 @@ from chamvi_store_db.repositories.retention import Retention
 from chamvi_store_db.rows.times import utc
 
 _BATCH: Final = 200
+_STREAM_BATCH: Final = 20
 _BEFORE: Final = time_param("before")
 
 
@@ -96,7 +98,7 @@ def _deletion(ids: Sql, *tables: Any) -> Any:
     gone = delete(RUNS).where(among(RUNS.c.id, ids)).returning(RUNS.c.id).cte("gone")
     theirs = [
         delete(table).where(among(table.c.run_id, array_of(select(gone.c.id)))).cte(f"their_{table.name}")
-        for table in (ARTIFACTS, EFFECTS, *tables)
+        for table in (ARTIFACTS, EFFECTS, STREAMS, *tables)
     ]
     return select(gone.c.id).add_cte(*theirs)
 
@@ -112,6 +114,29 @@ def _purge(keys: tuple[Reference, ...], dry_run: bool) -> Any:
     free = free if dry_run else free.with_for_update(of=run, skip_locked=True)
     ids = each(IDS, lambda id: free.where(run.c.id == id))
     return ids if dry_run else _deletion(array_of(ids))
+
+
+@variants()
+def _purge_streams(started: bool, dry_run: bool) -> Any:
+    """A batch after the cursor, and whether each stream went. The lock passes over one that is in use."""
+    stream, listed = STREAMS.alias("stream"), STREAMS.alias("listed")
+    order = listed.c.written_at, listed.c.id
+    where = [listed.c.written_at < _BEFORE]
+    if started:
+        where.append(tuple_(*order) > tuple_(*map(param, order)))
+    batch = select(*order).where(*where).order_by(*order).limit(_STREAM_BATCH).cte("batch")
+    free = select(stream.c.id).where(
+        unindexed(stream.c.written_at < _BEFORE),
+        ~_is_unfinished(stream.c.run_id),
+        ~_is_unfinished(stream.c.writer_id),
+    )
+    free = free if dry_run else free.with_for_update(of=stream, skip_locked=True)
+    gone = each(array_of(select(batch.c.id)), lambda id: free.where(stream.c.id == id))
+    if not dry_run:
+        deletion = delete(STREAMS).where(among(STREAMS.c.id, array_of(gone)))
+        gone = select(deletion.returning(STREAMS.c.id).cte("gone"))
+    went = among(batch.c.id, array_of(gone)).label("went")
+    return select(readable(batch.c.written_at), batch.c.id, went).order_by(*batch.c)
 
 
 def _lock(column: str) -> Any:
@@ -152,6 +177,16 @@ class DatabaseRetention(DatabaseRepository, Retention):
         except IntegrityError:
             halves = (ids[: len(ids) // 2], ids[len(ids) // 2 :]) if len(ids) > 1 else ()
         return [id for half in halves for id in self._purge_batch(statement, half, before)]
+
+    def _purge_streams(self, before: datetime, dry_run: bool) -> int:
+        total = 0
+        params: dict[str, object] = {"before": before}
+        while True:
+            batch = self._executor.run(_purge_streams("id" in params, dry_run), params)
+            total += sum(went for _, _, went in batch)
+            if len(batch) < _STREAM_BATCH:
+                return total
+            params.update(written_at=utc(batch[-1][0]), id=batch[-1][1])
 
     def _lock_run(self, id: str | None) -> dict[str, str]:
         return dict(self._executor.run(families.LOCK, {"ids": [id]}))

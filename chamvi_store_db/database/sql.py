@@ -55,6 +55,9 @@ KEY_LINES: Final = _table(models.KeyLineModel)
 WAITS: Final = _table(models.RunWaitModel)
 LIMITS: Final = _table(models.AgentLimitModel)
 RECEIPTS: Final = _table(models.ConversationOperationModel)
+STREAMS: Final = _table(models.StreamModel)
+ENTRIES: Final = _table(models.StreamEntryModel)
+STREAM_RECEIPTS: Final = _table(models.StreamReceiptModel)
 
 
 def _bare(kind: Any) -> Any:

@@ -19,6 +19,7 @@ from chamvi_store_db.memory.retention import MemoryRetention
 from chamvi_store_db.memory.runs import MemoryRunRepository
 from chamvi_store_db.memory.state import MemoryStateRepository
 from chamvi_store_db.memory.steps import MemoryStepRepository
+from chamvi_store_db.memory.streams import MemoryStreams
 from chamvi_store_db.repositories.store import BuiltInStore, StoreFields
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "MemoryStateRepository",
     "MemoryStepRepository",
     "MemoryStore",
+    "MemoryStreams",
     "create_memory_store",
 ]
 
@@ -71,6 +73,7 @@ def create_memory_store(*, clock: Clock = system_clock) -> MemoryStore:
         conversations=MemoryConversationRepository(data),
         queue=MemoryQueue(data),
         retention=MemoryRetention(data),
+        streams=MemoryStreams(data),
         _expiring=(idempotency, locks),
         _data=data,
     )

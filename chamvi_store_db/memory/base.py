@@ -11,7 +11,9 @@ from chamvi_store_db.clock import Clock
 from chamvi_store_db.memory.chat_data import ChatData
 from chamvi_store_db.memory.locking import StoreLock, ViewLock
 from chamvi_store_db.memory.run_index import RunIndex
+from chamvi_store_db.memory.stream_data import StreamData
 from chamvi_store_db.memory.undo import LoggedTable, UndoLog
+from chamvi_store_db.records.streams import StreamEntry
 from chamvi_store_db.repositories.base import Repository
 from chamvi_store_db.repositories.checkpoints import StoredCheckpoint
 from chamvi_store_db.repositories.waiting import Wakeups
@@ -70,6 +72,8 @@ class Data:
         self.artifact_ids: dict[str | None, list[str]] = {}
         self.revisions: dict[str | None, RevisionRow] = {}
         self.chats: dict[str, ChatData] = {}
+        self.streams: dict[Any, StreamData] = {}
+        self.stream_receipts: dict[tuple[str, bytes], StreamEntry | None] = {}
 
     @contextmanager
     def transaction(self) -> "Iterator[Data]":

@@ -42,6 +42,22 @@ class MemoryRetention(MemoryRepository, Retention):
             self._remove(ids)
         return list(ids)
 
+    @locked
+    def _purge_streams(self, before: datetime, dry_run: bool) -> int:
+        streams, runs = self._data.streams, self._data.runs.rows
+        ids = [
+            id
+            for id, stream in streams.items()
+            if stream.written_at < before
+            and not any(
+                run and run["status"] in UNFINISHED
+                for run in map(runs.get, (stream.run_id, stream.writer_id))
+            )
+        ]
+        for id in () if dry_run else ids:
+            del streams[id]
+        return len(ids)
+
     def _needed_by_unfinished_runs(self) -> Iterator[str | None]:
         data = self._data
         unfinished = {row["id"]: row for row in data.runs.rows.values() if row["status"] in UNFINISHED}
@@ -78,6 +94,10 @@ class MemoryRetention(MemoryRepository, Retention):
     def _remove(self, ids: set[str]) -> None:
         data = self._data
         _drop_linked(data.effects, ids)
+        for id in [id for id, stream in data.streams.items() if stream.run_id in ids]:
+            del data.streams[id]
+        for receipt in [receipt for receipt in data.stream_receipts if receipt[0] in ids]:
+            del data.stream_receipts[receipt]
         for id in ids:
             data.runs.remove(id)
             data.steps.pop(id, None)

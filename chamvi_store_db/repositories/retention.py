@@ -41,6 +41,13 @@ class Retention(Repository):
             self._forget([] if dry_run else ids)
         return total
 
+    def purge_streams(self, before: datetime, *, dry_run: bool = False) -> int:
+        """Deletes the streams that were last written before then, in short batches. Returns how many.
+
+        Spares one that belongs to an unfinished run, or whose last fenced change came from one.
+        """
+        return self._purge_streams(limits.moment(before, "before"), dry_run)
+
     def delete_run(self, id: Id) -> bool:
         """Deletes a finished run, all that is its own and the keys that name it. `False` if unknown."""
         wanted = limits.lookup(id, "id", limits.ID)
@@ -95,6 +102,9 @@ class Retention(Repository):
     @abstractmethod
     def _purge(self, before: datetime, agent: str | None, dry_run: bool) -> Iterator[list[str]]:
         """The ids of each batch that it deletes."""
+
+    @abstractmethod
+    def _purge_streams(self, before: datetime, dry_run: bool) -> int: ...
 
     @abstractmethod
     def _lock_run(self, id: str | None) -> dict[str, str]:

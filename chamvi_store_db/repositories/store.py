@@ -22,6 +22,7 @@ from chamvi_store_db.repositories.retention import Retention
 from chamvi_store_db.repositories.runs import Runs
 from chamvi_store_db.repositories.state import State
 from chamvi_store_db.repositories.steps import Steps
+from chamvi_store_db.repositories.streams import Streams
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,7 @@ class StoreFields(Store):
 
     queue: Queue
     retention: Retention
+    streams: Streams
     _expiring: tuple[Idempotency, Locks] = field(repr=False)
     """The backend's own, even if `dataclasses.replace` puts others in the public fields."""
 

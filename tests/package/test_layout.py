@@ -17,6 +17,7 @@ from chamvi_store_db.rows import (
     runs,
     state,
     steps,
+    streams,
 )
 from tests.support.operators import ROOT
 
@@ -27,6 +28,7 @@ LAYERS = [
     "cli",
     "demo",
     "testing",
+    "integrations",
     "__init__",
     "asyncio",
     "worker",
@@ -97,6 +99,7 @@ def test_each_layer_has_a_module_named_after_each_repository(layer):
         (effects.EffectRow, models.EffectModel),
         (state.DocumentRow, models.DocumentModel),
         (artifacts.ArtifactRow, models.ArtifactModel),
+        (streams.StreamRow, models.StreamModel),
         (agent_revisions.RevisionRow, models.AgentRevisionModel),
     ],
 )

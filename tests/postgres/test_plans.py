@@ -6,7 +6,14 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from chamvi_store_db import MISSING, create_database_store, create_store_engine, metadata
+from chamvi_store_db import (
+    MISSING,
+    KeyRange,
+    StreamEntry,
+    create_database_store,
+    create_store_engine,
+    metadata,
+)
 from chamvi_store_db.database.queue import _run_poll
 from chamvi_store_db.database.steps import _step_poll
 from chamvi_store_db.repositories.queue.backend import Expectation
@@ -94,6 +101,12 @@ def fill(engine):
     bulk.idle_chats(engine, ROWS, START)
     bulk.blocked(engine, ROWS, ROWS // 2)
     bulk.families(engine, ROWS)
+    numbers = f"FROM generate_series(1, {ROWS}) n"
+    streams = f"'stream-' || n, 'done-' || n, 'done-' || n, {bulk.LONG_AGO}, 1"
+    bulk.execute(engine, f"INSERT INTO chamvi_streams SELECT {streams} {numbers}")
+    for stream in ("'stream-' || n, 'key'", "'stream-5000', 'key-' || n"):
+        bulk.execute(engine, f"INSERT INTO chamvi_stream_entries SELECT {stream}, '', '' {numbers}")
+    bulk.execute(engine, f"INSERT INTO chamvi_stream_receipts SELECT 'done-' || n, '' {numbers}")
     create_database_store(engine).state.upsert_document("support", "tickets", "zebra", {"open": True})
 
 
@@ -156,6 +169,20 @@ def one_family(store):
     queue.submit_many("support", [1, 2], keys=["a", "b"])
 
 
+def a_long_stream(store):
+    streams, id = store.streams, "stream-5000"
+    store.queue.submit("rare")
+    (run,) = store.queue.claim_next("worker", TTL, agent="rare")
+    for keys in (["key-1"], ["key-2", "key-3"]):
+        entries, kept = ([StreamEntry(key + end, b"") for key in keys] for end in "ab")
+        streams.write(id, entries, if_absent=kept, delete=keys, requires=dict.fromkeys(keys, ""), fence=run)
+    streams.append(id, [b"", b""], fence=run, once="append")
+    streams.pop(id, fence=run, once="pop")
+    streams.lock(id), streams.find(id, order="desc", limit=5), streams.find(id, prefix="key-777")
+    streams.find_ranges(id, [KeyRange("key-777"), KeyRange(after="key-5", limit=5)])
+    streams.find_streams(after="stream-5", limit=5), streams.delete("stream-7")
+
+
 def under_a_limit(store):
     store.queue.set_limit("support", 2)
     store.queue.submit("support")
@@ -181,6 +208,8 @@ CALLS = {
     "a run": one_run,
     "a claim of many": lambda store: store.queue.claim_next("worker", TTL, agent=["a", "b"], limit=100),
     "a family": one_family,
+    "a stream": a_long_stream,
+    "purge_streams": lambda store: store.retention.purge_streams(at(0.03 - 30 * 86400)),
     "a limit": under_a_limit,
     "waiting": what_waiters_ask,
     "a page of a common label": lambda store: page_after(

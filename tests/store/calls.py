@@ -17,8 +17,10 @@ from chamvi_store_db import (
     ConversationBinding,
     ConversationLimits,
     EmitTarget,
+    KeyRange,
     RunError,
     RunStatus,
+    StreamEntry,
     TriggerParent,
     Usage,
     create_memory_store,
@@ -293,6 +295,29 @@ DATA = [
     call("agent_revisions.save", st.builds(samples.make_revision, agents, hash=keys)),
     call("agent_revisions.delete", agents),
 ]
+entries = st.lists(st.builds(StreamEntry, keys, st.binary(max_size=2), one("", "t")), max_size=2)
+fenced = {"fence": live(claimed, recent), "once": one("1", "2")}
+STREAMS = [
+    call("streams.write", agents, entries, run_id=run_ids),
+    call(
+        "streams.write",
+        agents,
+        entries,
+        if_absent=entries,
+        delete=st.lists(keys, max_size=2),
+        requires=st.dictionaries(keys, one("", "t", None), max_size=2),
+        **fenced,
+    ),
+    call("streams.append", agents, st.lists(st.binary(max_size=2), max_size=2), run_id=run_ids, **fenced),
+    call("streams.pop", agents, **fenced),
+    call("streams.delete", agents, **fenced),
+    call("streams.lock", agents),
+    call("streams.find", agents, prefix=keys, after=keys, before=keys, limit=small, order=listing["order"]),
+    call("streams.find_ranges", agents, st.lists(st.builds(KeyRange, keys), max_size=3), data=st.booleans()),
+    call("streams.find_streams", after=agents, limit=small),
+    call("retention.purge_streams", times, dry_run=st.booleans()),
+    call(undone, st.lists(st.deferred(lambda: st.one_of(STREAMS[:-1] + RETENTION)), max_size=4)),
+]
 CHATS = [
     call("conversations.resolve", identities),
     call("runs.update", run_ids, required={"status": st.just("failed")}),
@@ -335,6 +360,8 @@ READ_EVERYTHING = [
     *(Call("state.find", (agent,), {}) for agent in AGENTS),
     *(Call("state.find_documents", (agent, "docs"), {}) for agent in AGENTS),
     Call("agent_revisions.find", (), {}),
+    Call("streams.find_streams", (), {}),
+    *(Call("streams.find", (agent,), {}) for agent in AGENTS),
     *(
         Call(f"conversations.{name}", (Live(scope, (identity, behind)),), {"limit": 99})
         for name in ("find_items", "find_notes")

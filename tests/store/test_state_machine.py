@@ -89,9 +89,10 @@ class BothStores(RuleBasedStateMachine):
 
 
 TOPICS = {
-    "everything": calls.RUNS + calls.QUEUE + calls.DATA + calls.CHATS + calls.RETENTION,
+    "everything": calls.RUNS + calls.QUEUE + calls.DATA + calls.CHATS + calls.STREAMS + calls.RETENTION,
     "queue": calls.RUNS + calls.QUEUE * 3 + calls.RETENTION,
     "conversations": calls.CHATS * 2 + calls.RETENTION + calls.ENDINGS,
+    "streams": calls.STREAMS * 2 + calls.RETENTION + calls.ENDINGS,
     "data": calls.DATA + calls.RETENTION + calls.ENDINGS,
 }
 

@@ -3,7 +3,15 @@
 from dataclasses import fields
 from functools import cache, partial
 
-from chamvi_store_db import ConversationBinding, ConversationLimits, EmitTarget, RunError, create_memory_store
+from chamvi_store_db import (
+    ConversationBinding,
+    ConversationLimits,
+    EmitTarget,
+    KeyRange,
+    RunError,
+    StreamEntry,
+    create_memory_store,
+)
 from chamvi_store_db.testing import ManualClock
 from chamvi_store_db.testing.contract import samples
 from chamvi_store_db.testing.contract.samples import AGENT, START, TTL, at, make_checkpoint, make_run
@@ -40,7 +48,7 @@ def tour(store, around=lambda name, call: call(), tag="t"):
         results.append((name, len(result) if name in _RANDOM else result))
         return result
 
-    for part in (_runs, _keyed, _queue, _conversations):
+    for part in (_runs, _keyed, _queue, _streams, _conversations):
         part(Watched(store, record), tag)
     return results
 
@@ -141,6 +149,26 @@ def _queue(store, id):
         store.unwatched.queue.cancel(claim.run_id)
         store.unwatched.retention.delete_run(claim.run_id)
     store.retention.purge_finished(at(99))
+
+
+def _streams(store, id):
+    streams, data = store.streams, TEXT.encode() + b"\0\xff"
+    store.queue.submit("streams", id=id + "-writer")
+    (run,) = store.queue.claim_next("worker", TTL, agent="streams")
+    one, two = StreamEntry("a", data, TEXT), StreamEntry("b", b"")
+    streams.write(id, [one, two], run_id=run.id)
+    streams.write(id, [one], if_absent=[two], delete=["c"], requires={"a": TEXT}, fence=run)
+    for _ in ("stored", "repeated"):
+        streams.append(id, [data, data], fence=run, once="append")
+        streams.pop(id, fence=run, once="pop")
+    streams.lock(id)
+    streams.find(id, order="desc", limit=2)
+    streams.find_ranges(id, [KeyRange("a"), KeyRange(before="a")])
+    streams.find_streams(prefix=id)
+    store.queue.finish(run, "completed")
+    store.retention.purge_streams(at(99))
+    streams.delete(id)
+    store.retention.delete_run(run.id)
 
 
 def _conversations(store, tag):

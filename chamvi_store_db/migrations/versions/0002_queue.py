@@ -1,6 +1,6 @@
 """Rebuild the queue: priority, arrival order, lines, limits, children, labels and keyed steps.
 
-Also lets a conversation grow without limit, and a retried run have its turn again.
+Also adds streams, lets a conversation grow without limit, and a retried run have its turn again.
 """
 
 import hashlib
@@ -18,7 +18,14 @@ from chamvi_store_db.migrations.runner import refuse_data_loss
 revision = "0002"
 down_revision = "0001"
 
-NEW_TABLES: Final = ["chamvi_key_lines", "chamvi_run_waits", "chamvi_agent_limits"]
+NEW_TABLES: Final = [
+    "chamvi_key_lines",
+    "chamvi_run_waits",
+    "chamvi_agent_limits",
+    "chamvi_streams",
+    "chamvi_stream_entries",
+    "chamvi_stream_receipts",
+]
 OLD_TABLES: Final = [
     f"chamvi_{name}"
     for name in "runs steps checkpoints checkpoint_messages idempotency_keys locks effects kv docs artifacts"  # noqa: SIM905
@@ -64,6 +71,8 @@ NEW_INDEXES: Final = {
     "steps_run_id_seq": "chamvi_steps (run_id, seq)",
     "steps_run_id_key": "chamvi_steps (run_id, key) WHERE key IS NOT NULL",
     "run_waits_awaited_id": "chamvi_run_waits (awaited_id)",
+    "streams_run_id": "chamvi_streams (run_id) WHERE run_id IS NOT NULL",
+    "streams_written_at_id": "chamvi_streams (written_at, id)",
     "conversation_items_generation_scope_id_seq": "chamvi_conversation_items (generation, scope_id, seq)",
     "conversation_items_unknown": "chamvi_conversation_items (scope_id, generation) WHERE status = 'unknown'",
 }
@@ -91,6 +100,7 @@ def upgrade(op: Operations) -> None:
     lock_tables(op)
     drop_indexes(op, OLD_INDEXES)
     create_tables(op)
+    create_streams(op)
     added = (f"ADD {name} {kind}" for name, kind in RUN_COLUMNS.items())
     op.execute(f"ALTER TABLE chamvi_runs {', '.join(added)}")
     op.execute('ALTER TABLE chamvi_steps ADD usage json, ADD key varchar(255) COLLATE "C"')
@@ -178,6 +188,23 @@ def create_tables(op: Operations) -> None:
     wait_id bigint NOT NULL, pending boolean NOT NULL,
     CONSTRAINT pk_chamvi_run_waits PRIMARY KEY (waiter_id, awaited_id),
     CONSTRAINT fk_chamvi_run_waits_waiter_id FOREIGN KEY (waiter_id)
+        REFERENCES chamvi_runs ON DELETE CASCADE)""")
+
+
+def create_streams(op: Operations) -> None:
+    op.execute("""CREATE TABLE chamvi_streams (
+    id varchar(384) COLLATE "C", run_id varchar(128) COLLATE "C", writer_id varchar(128) COLLATE "C",
+    written_at timestamptz NOT NULL, writes bigint NOT NULL,
+    CONSTRAINT pk_chamvi_streams PRIMARY KEY (id))""")
+    op.execute("""CREATE TABLE chamvi_stream_entries (
+    stream_id varchar(384) COLLATE "C", key varchar(255) COLLATE "C", tag text NOT NULL, data bytea NOT NULL,
+    CONSTRAINT pk_chamvi_stream_entries PRIMARY KEY (stream_id, key),
+    CONSTRAINT fk_chamvi_stream_entries_stream_id FOREIGN KEY (stream_id)
+        REFERENCES chamvi_streams ON DELETE CASCADE)""")
+    op.execute("""CREATE TABLE chamvi_stream_receipts (
+    run_id varchar(128) COLLATE "C", digest bytea, key varchar(255) COLLATE "C", tag text, data bytea,
+    CONSTRAINT pk_chamvi_stream_receipts PRIMARY KEY (run_id, digest),
+    CONSTRAINT fk_chamvi_stream_receipts_run_id FOREIGN KEY (run_id)
         REFERENCES chamvi_runs ON DELETE CASCADE)""")
 
 

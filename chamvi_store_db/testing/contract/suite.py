@@ -26,6 +26,7 @@ from chamvi_store_db.testing.contract.retention import RetentionCases
 from chamvi_store_db.testing.contract.runs import RunCases
 from chamvi_store_db.testing.contract.state import StateCases
 from chamvi_store_db.testing.contract.steps import StepCases
+from chamvi_store_db.testing.contract.streams import StreamCases
 from chamvi_store_db.testing.contract.transactions import TransactionCases
 from chamvi_store_db.testing.contract.values import ValueCases
 
@@ -43,6 +44,7 @@ class SerialStoreContract(
     ConversationCases,
     QueueCases,
     RetentionCases,
+    StreamCases,
     TransactionCases,
     AbsenceCases,
     ValueCases,
