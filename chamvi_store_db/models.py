@@ -265,8 +265,9 @@ class CheckpointModel(Base):
     conversation_generation: Mapped[int | None]
     epoch: Mapped[int] = mapped_column(BigInteger)
     """0 at first, plus 1 each time that the messages are replaced and not appended to."""
+    kept: Mapped[int] = mapped_column(server_default="0")
     skipped: Mapped[int] = mapped_column(server_default="0")
-    """How many of the epoch's first messages have slid out of the transcript."""
+    """How many of the epoch's messages, after the first `kept`, have slid out of the transcript."""
     message_count: Mapped[int]
     size: Mapped[int]
     """The bytes of the messages as one JSON array, without its closing bracket."""
@@ -275,7 +276,7 @@ class CheckpointModel(Base):
 
 
 class CheckpointMessagesModel(Base):
-    """The messages that one save added, as a JSON array. `position` is the index of the first."""
+    """The messages that one save added, as a JSON array. `position` is the first one's index in the epoch."""
 
     __tablename__ = "chamvi_checkpoint_messages"
 

@@ -30,26 +30,33 @@ from chamvi_store_db.repositories.checkpoints import (
 from chamvi_store_db.rows.checkpoints import CheckpointRow
 from chamvi_store_db.transcripts.deltas import Delta, Head
 
-_REPLACED: Final = [
-    column.name for column in CHECKPOINTS.c if column.name not in ("run_id", "epoch", "skipped")
-]
+_GAP: Final = ("kept", "skipped")
+_REPLACED: Final = [column.name for column in CHECKPOINTS.c if column.name not in ("run_id", "epoch", *_GAP)]
 
 
 class SaveShape(NamedTuple):
     appends: bool
     has_messages: bool
     bound: bool
+    slides: bool
+    """An append that also drops messages."""
 
 
 def bind_checkpoint(row: CheckpointRow, delta: Delta, values: dict[str, object]) -> SaveShape:
     """Adds the checkpoint to `values`, and gives its shape for `save_checkpoint`."""
     values |= row
-    head, base = delta.hint.head, delta.base
+    head, base, dropped = delta.hint.head, delta.base, delta.dropped
     values.update(message_count=head.message_count, size=head.size, digest=head.digest)
-    values.update(messages=delta.messages, position=base.message_count if base else 0)
+    values.update(messages=delta.messages, position=base.message_count - dropped if base else 0)
     if base:
         values.update(base_index=base.step_index, base_digest=base.digest)
-    return SaveShape(delta.base is not None, delta.messages != "[]", bool(row["conversation_scope_id"]))
+        if dropped:
+            values.update(
+                kept=head.kept, skipped=head.skipped, base_kept=base.kept, base_skipped=base.skipped
+            )
+    return SaveShape(
+        base is not None, delta.messages != "[]", bool(row["conversation_scope_id"]), dropped > 0
+    )
 
 
 def save_checkpoint(run_is_locked: Sql, shape: SaveShape) -> tuple[Sql, list[CTE]]:
@@ -62,25 +69,29 @@ def save_checkpoint(run_is_locked: Sql, shape: SaveShape) -> tuple[Sql, list[CTE
     head, run_id, values = CHECKPOINTS.c, param(CHECKPOINTS.c.run_id), params(CHECKPOINTS, _REPLACED)
     statement: Any
     if shape.appends:
-        base = (
+        base = [
             head.step_index == param(head.step_index, "base_index"),
             head.digest == param(head.digest, "base_digest"),
-        )
+        ]
+        if shape.slides:
+            base += [head[name] == param(head[name], f"base_{name}") for name in _GAP]
+            values |= params(CHECKPOINTS, list(_GAP))
         statement = update(CHECKPOINTS).where(run_is_locked, head.run_id == run_id, *base).values(values)
     else:
         source = select(run_id, literal(0), *values.values()).where(run_is_locked)
         statement = insert(CHECKPOINTS).from_select(["run_id", "epoch", *values], source)
-        replaced = {name: statement.excluded[name] for name in values} | {"epoch": head.epoch + 1}
+        replaced = {name: statement.excluded[name] for name in (*values, *_GAP)} | {"epoch": head.epoch + 1}
         not_newer = head.step_index <= values["step_index"]
         statement = statement.on_conflict_do_update(index_elements=["run_id"], set_=replaced, where=not_newer)
-    saved = statement.returning(head.epoch).cte("saved")
+    saved = statement.returning(head.epoch, head.skipped).cte("saved")
 
     writes = []
     if shape.has_messages:
-        source = select(run_id, saved.c.epoch, param(MESSAGES.c.position), param(MESSAGES.c.messages))
+        position = saved.c.skipped + param(MESSAGES.c.position)
+        source = select(run_id, saved.c.epoch, position, param(MESSAGES.c.messages))
         writes.append(insert(MESSAGES).from_select(list(MESSAGES.c), source).cte("added"))
     if not shape.appends:
-        old = MESSAGES.c.run_id == run_id, MESSAGES.c.epoch < select(saved).scalar_subquery()
+        old = MESSAGES.c.run_id == run_id, MESSAGES.c.epoch < select(saved.c.epoch).scalar_subquery()
         writes.append(delete(MESSAGES).where(*old).cte("dropped"))
     return select(saved).exists(), writes
 
@@ -119,7 +130,8 @@ class DatabaseCheckpointTable(CheckpointTable):
             return None
         first = dict(zip(_GET.template[1], found[0], strict=True))
         head = Head(**{name: first[name] for name in Head._fields})
-        return StoredCheckpoint(cast(CheckpointRow, first), head, [row[1] for row in found[1:]])
+        chunks = [row[1] for row in found[1:]]
+        return StoredCheckpoint(cast(CheckpointRow, first), head, chunks, first["epoch"])
 
     def head(self, run_id: str) -> Head | None:
         row = self._executor.row(_HEAD, {"run_id": run_id})

@@ -34,8 +34,9 @@ class MemoryCheckpointTable(HoldsData, CheckpointTable):
             return Written.REFUSED
         if stored and stored.head.step_index > row["step_index"]:
             return Written.IGNORED
-        chunks = [*(stored.chunks if stored and delta.base else ()), delta.messages]
-        self._data.checkpoints[run_id] = StoredCheckpoint(row, delta.hint.head, chunks)
+        chunks = [*(stored.chunks if stored and delta.base else ()), delta.messages.encode()]
+        epoch = 0 if stored is None else stored.epoch + (delta.base is None)
+        self._data.checkpoints[run_id] = StoredCheckpoint(row, delta.hint.head, chunks, epoch)
         return Written.SAVED
 
 

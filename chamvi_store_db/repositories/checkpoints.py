@@ -23,8 +23,10 @@ _WORTH_A_LOOK: Final = 32_768
 class StoredCheckpoint(NamedTuple):
     row: CheckpointRow
     head: Head
-    chunks: list[values.Text]
-    """The messages, as JSON arrays."""
+    chunks: list[bytes]
+    """The messages as JSON arrays, with those that have slid out."""
+    epoch: int
+    """How often the messages have been replaced."""
 
 
 class Written(Enum):
@@ -102,14 +104,15 @@ class CheckpointWriter:
         if hint and (append := extend(hint, step_index, messages)):
             yield append
         whole = Encoded(step_index, messages)
-        if hint and not append and (append := whole.after(hint.head)):
+        if hint and not append and (append := whole.after(hint)):
             yield append
         # A refused append means that another process has saved since, or that a transaction rolled back.
         refused = append is not None
         unseen_and_long = not hint and len(messages) > 1 and whole.size > _WORTH_A_LOOK
-        if (refused or unseen_and_long) and (append := whole.after(self._table.head(run_id))):
+        head = self._table.head(run_id) if refused or unseen_and_long else None
+        if head and (append := whole.after(Hint(head))):
             yield append
-        yield whole.replacement()
+        yield whole.replacement(may_slide=bool(hint or head))
 
 
 class Checkpoints(Repository, CheckpointRepository):
@@ -131,10 +134,14 @@ class Checkpoints(Repository, CheckpointRepository):
         stored = self._table.get(limits.lookup(run_id, "run_id", limits.ID))
         if stored is None:
             return None
-        id = stored.row["run_id"]
-        known = self._hints.get(id)
-        self._hints.put(id, known if known and known.head == stored.head else Hint(stored.head))
-        return to_checkpoint(stored.row, stored.chunks)
+        row, head, chunks, epoch = stored
+        hint = self._hints.get(row["run_id"])
+        if hint is None or hint.head != head:
+            hint = Hint(head)
+        if epoch and not hint.chunks:
+            hint = hint._replace(chunks=tuple(chunks))
+        self._hints.put(row["run_id"], hint)
+        return to_checkpoint(row, chunks, slice(head.kept, head.kept + head.skipped))
 
     def find_one_or_fail(self, run_id: Id) -> Checkpoint:
         return super().find_one_or_fail(limits.spelling(run_id, "run_id"))

@@ -46,10 +46,11 @@ def checkpoint_row(checkpoint: Checkpoint | CheckpointAppend) -> CheckpointRow:
     }
 
 
-def to_checkpoint(row: CheckpointRow, chunks: list[values.Text]) -> Checkpoint:
+def to_checkpoint(row: CheckpointRow, chunks: list[bytes], slid_out: slice) -> Checkpoint:
     messages: list[Any] = []
     for chunk in chunks:
         messages += values.decode(chunk)
+    del messages[slid_out]
     scope_id, generation = row["conversation_scope_id"], row["conversation_generation"]
     return Checkpoint(
         run_id=row["run_id"],

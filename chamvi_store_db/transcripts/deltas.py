@@ -2,6 +2,9 @@
 
 A stored transcript is known by its `Head`. An append names the head that it extends, and the backend
 refuses it unless that is what is stored, so nothing that a process remembers has to be right.
+
+A window that slides is an append that also skips some stored messages. Once these outweigh the transcript,
+it is replaced. So a load reads at most twice its size, and a run writes about twice its new messages.
 """
 
 import hashlib
@@ -10,23 +13,32 @@ from typing import Any, NamedTuple
 from chamvi_store_db import limits, values
 from chamvi_store_db.errors import invalid
 from chamvi_store_db.transcripts.remembered import Remembered
+from chamvi_store_db.transcripts.windows import find_slide
 
 
 class Head(NamedTuple):
-    """Describes the messages as one JSON array without its closing bracket, which only ever grows."""
+    """Describes the messages as one JSON array without its closing bracket, which an append extends."""
 
     step_index: int
     message_count: int
     size: int
     digest: bytes
+    kept: int = 0
+    skipped: int = 0
+    """So many stored messages, after the first `kept`, have slid out."""
 
 
 class Hint(NamedTuple):
-    """What this process last saved or loaded. Only a save gives it the last two fields."""
+    """What this process last saved or loaded. Only a save gives it `hasher` and `messages`."""
 
     head: Head
     hasher: Any = None
     messages: Remembered | None = None
+    chunks: tuple[bytes, ...] = ()
+    """The stored JSON arrays. Only a transcript that has been replaced before, and so may slide, has them."""
+
+    def chunks_with(self, tail: bytes) -> tuple[bytes, ...]:
+        return (*self.chunks, tail) if self.chunks else ()
 
 
 class Delta(NamedTuple):
@@ -36,21 +48,26 @@ class Delta(NamedTuple):
     messages: str
     hint: Hint
 
+    @property
+    def dropped(self) -> int:
+        """How many messages of `base` slide out."""
+        return self.hint.head.skipped - self.base.skipped if self.base else 0
+
 
 def extend(hint: Hint, step_index: int, messages: list[Any]) -> Delta | None:
     """The append that needs only the new messages encoded, if the earlier ones are those last saved."""
-    last_index, count, _, _ = hint.head
+    last_index, count = hint.head[:2]
     if not (hint.messages and count and step_index >= last_index and hint.messages.starts(messages, count)):
         return None
     # If this is not saved, the old hint remembers more messages than its head has, and so matches none.
     remembered, new = hint.messages.add(messages[count:])
-    base, tail, after = append(
-        hint, step_index, len(new), values.encode_bytes(new, "messages", first_index=count)
-    )
-    return Delta(base, tail, Hint(after.head, after.hasher, remembered))
+    tail = values.encode_bytes(new, "messages", first_index=count)
+    return append(hint, step_index, len(new), tail, remembered)
 
 
-def append(hint: Hint, step_index: int, count: int, tail: bytes) -> Delta:
+def append(
+    hint: Hint, step_index: int, count: int, tail: bytes, remembered: Remembered | None = None
+) -> Delta:
     """Adds `count` encoded messages. Without the hint's hasher, the digest is one that no transcript has."""
     base = hint.head
     hasher = hint.hasher.copy() if hint.hasher else hashlib.sha256(base.digest)
@@ -61,11 +78,8 @@ def append(hint: Hint, step_index: int, count: int, tail: bytes) -> Delta:
         size += len(tail) - 1
     if size >= limits.VALUE_BYTES:
         raise invalid("messages", values.TOO_LARGE)
-    return Delta(
-        base,
-        tail.decode(),
-        Hint(Head(step_index, base.message_count + count, size, hasher.digest()), hasher),
-    )
+    head = Head(step_index, base.message_count + count, size, hasher.digest(), base.kept, base.skipped)
+    return Delta(base, tail.decode(), Hint(head, hasher, remembered, hint.chunks_with(tail)))
 
 
 class Encoded:
@@ -80,17 +94,29 @@ class Encoded:
         head = Head(step_index, len(messages), len(self._body), hasher.digest())
         self._hint = Hint(head, hasher, remembered)
 
-    def replacement(self) -> Delta:
-        return Delta(None, self._text.decode(), self._hint)
+    def replacement(self, *, may_slide: bool) -> Delta:
+        return Delta(
+            None, self._text.decode(), self._hint._replace(chunks=(self._text,) if may_slide else ())
+        )
 
-    def after(self, head: Head | None) -> Delta | None:
-        """The append that turns `head` into this transcript, if it starts with those very messages."""
-        if (
-            head is None
-            or not head.message_count
-            or head.step_index > self._hint.head.step_index
-            or self._text[head.size : head.size + 1] not in (b",", b"]")
-            or hashlib.sha256(self._body[: head.size]).digest() != head.digest
-        ):
+    def after(self, stored: Hint) -> Delta | None:
+        """The append that turns what is stored into this transcript, if there is one."""
+        base = stored.head
+        if not base.message_count or base.step_index > self._hint.head.step_index:
             return None
-        return Delta(head, f"[{self._text[head.size + 1 : -1].decode()}]", self._hint)
+        if self._starts_with(base):
+            return self._append(stored, base.kept, base.skipped, b"[%b]" % self._text[base.size + 1 : -1])
+        slide = find_slide(stored.chunks, base.kept, base.skipped, self._text) if stored.chunks else None
+        if slide and sum(map(len, stored.chunks)) + len(slide.added) <= 2 * self.size:
+            return self._append(stored, *slide)
+        return None
+
+    def _starts_with(self, base: Head) -> bool:
+        ends_there = self._text[base.size : base.size + 1] in (b",", b"]")
+        return ends_there and hashlib.sha256(self._body[: base.size]).digest() == base.digest
+
+    def _append(self, stored: Hint, kept: int, skipped: int, tail: bytes) -> Delta:
+        head = self._hint.head._replace(kept=kept, skipped=skipped)
+        return Delta(
+            stored.head, tail.decode(), self._hint._replace(head=head, chunks=stored.chunks_with(tail))
+        )

@@ -11,6 +11,12 @@ _REMEMBERED_BYTES: Final = 64 * 2**20
 _OBJECT_BYTES: Final = 48
 
 
+def _weight(hint: Hint) -> int:
+    """About how many bytes it holds on to."""
+    messages = hint.head.size + _OBJECT_BYTES * hint.messages.objects if hint.messages else 0
+    return messages + sum(map(len, hint.chunks))
+
+
 class Hints:
     """The hint of each recently saved or loaded run. The latest few also hold on to their messages."""
 
@@ -26,9 +32,9 @@ class Hints:
             self._hints[run_id] = hint
             self._hints.move_to_end(run_id)
             self._weight -= self._weights.pop(run_id, 0)
-            if hint.messages:
-                self._weights[run_id] = hint.head.size + _OBJECT_BYTES * hint.messages.objects
-                self._weight += self._weights[run_id]
+            if weight := _weight(hint):
+                self._weights[run_id] = weight
+                self._weight += weight
             if len(self._hints) > _REMEMBERED_RUNS:
                 self._weight -= self._weights.pop(self._hints.popitem(last=False)[0], 0)
             while self._weight > _REMEMBERED_BYTES:
@@ -38,5 +44,5 @@ class Hints:
 
     def let_go(self, run_id: str) -> None:
         """Frees the messages of a run that this process has stopped working on."""
-        if (hint := self.get(run_id)) and hint.messages:
+        if (hint := self.get(run_id)) and _weight(hint):
             self.put(run_id, Hint(hint.head))

@@ -57,8 +57,8 @@ def test_another_process_goes_on_appending(store, engine, loads):
 def test_replacing_a_transcript_removes_the_old_messages(store, engine):
     store.runs.insert(make_run())
     for index in range(5):
-        store.checkpoints.save(make_checkpoint(step_index=index, messages=[index, index + 1]))
-    assert scalar(engine, "SELECT array_agg(messages::text) FROM chamvi_checkpoint_messages") == ["[4,5]"]
+        store.checkpoints.save(make_checkpoint(step_index=index, messages=[index, index + 10]))
+    assert scalar(engine, "SELECT array_agg(messages::text) FROM chamvi_checkpoint_messages") == ["[4,14]"]
 
 
 def test_heartbeats_and_turns_are_hot_updates(store, engine, clock):

@@ -245,13 +245,14 @@ saved AS
   ON CONFLICT (run_id) DO UPDATE
   SET step_index = excluded.step_index, finish_reason = excluded.finish_reason, created_at =
       excluded.created_at, conversation_scope_id = excluded.conversation_scope_id, conversation_generation =
-      excluded.conversation_generation, epoch = (chamvi_checkpoints.epoch + 1), message_count =
-      excluded.message_count, size = excluded.size, digest = excluded.digest
+      excluded.conversation_generation, epoch = (chamvi_checkpoints.epoch + 1), kept = excluded.kept, skipped
+      = excluded.skipped, message_count = excluded.message_count, size = excluded.size, digest =
+      excluded.digest
   WHERE chamvi_checkpoints.step_index <= $2::INTEGER
-  RETURNING chamvi_checkpoints.epoch),
+  RETURNING chamvi_checkpoints.epoch, chamvi_checkpoints.skipped),
 added AS
   (INSERT INTO chamvi_checkpoint_messages (run_id, epoch, position, messages)
-  SELECT $1::TEXT, saved.epoch, $12::INTEGER, $13::JSON
+  SELECT $1::TEXT, saved.epoch, saved.skipped + $12::INTEGER, $13::JSON
   FROM saved),
 dropped AS
   (DELETE FROM chamvi_checkpoint_messages
@@ -262,7 +263,7 @@ outcome AS MATERIALIZED
   (SELECT run.is_later AS advanced
   FROM run
   WHERE EXISTS
-    (SELECT saved.epoch
+    (SELECT saved.epoch, saved.skipped
     FROM saved))
 UPDATE chamvi_runs
 SET error=CASE WHEN outcome.advanced THEN NULL ELSE chamvi_runs.error END, waiting=CASE WHEN outcome.advanced
@@ -291,10 +292,10 @@ saved AS
       (SELECT run.is_later
       FROM run)) AND chamvi_checkpoints.run_id = $11::TEXT AND chamvi_checkpoints.step_index = $12::INTEGER
           AND chamvi_checkpoints.digest = $13::BYTEA
-  RETURNING chamvi_checkpoints.epoch),
+  RETURNING chamvi_checkpoints.epoch, chamvi_checkpoints.skipped),
 added AS
   (INSERT INTO chamvi_checkpoint_messages (run_id, epoch, position, messages)
-  SELECT $11::TEXT, saved.epoch, $14::INTEGER, $15::JSON
+  SELECT $11::TEXT, saved.epoch, saved.skipped + $14::INTEGER, $15::JSON
   FROM saved),
 steps AS
   (INSERT INTO chamvi_steps (run_id, step_index, kind, name, input, output, error, started_at, finished_at,
@@ -305,13 +306,13 @@ steps AS
       $23::timestamptz, $24::JSON, $25::TEXT)) AS step (step_index, kind, name, input, output, error,
       started_at, finished_at, usage, key)
   WHERE EXISTS
-    (SELECT saved.epoch
+    (SELECT saved.epoch, saved.skipped
     FROM saved)),
 outcome AS MATERIALIZED
   (SELECT run.is_later AS advanced
   FROM run
   WHERE EXISTS
-    (SELECT saved.epoch
+    (SELECT saved.epoch, saved.skipped
     FROM saved))
 UPDATE chamvi_runs
 SET error=$26::JSON, waiting=$27::JSON, updated_at=$28::timestamptz, answer=$29::JSON, attempts=$30::INTEGER,

@@ -104,7 +104,10 @@ def upgrade(op: Operations) -> None:
     added = (f"ADD {name} {kind}" for name, kind in RUN_COLUMNS.items())
     op.execute(f"ALTER TABLE chamvi_runs {', '.join(added)}")
     op.execute('ALTER TABLE chamvi_steps ADD usage json, ADD key varchar(255) COLLATE "C"')
-    op.execute("ALTER TABLE chamvi_checkpoints ADD skipped integer NOT NULL DEFAULT 0")
+    op.execute(
+        "ALTER TABLE chamvi_checkpoints"
+        " ADD kept integer NOT NULL DEFAULT 0, ADD skipped integer NOT NULL DEFAULT 0"
+    )
     copy_references(op)
     form_lines(op)
     extend_conversations(op)
@@ -133,7 +136,16 @@ def downgrade(op: Operations) -> None:
     drop_guard.drop(op)
     drop_indexes(op, NEW_INDEXES)
     op.execute(f"DROP TABLE {', '.join(NEW_TABLES)}")
-    op.execute("ALTER TABLE chamvi_checkpoints DROP skipped")
+    # Format 1 would read the messages that have slid out of a window.
+    op.execute("""INSERT INTO chamvi_checkpoint_messages (run_id, epoch, position, messages)
+    SELECT run_id, epoch + 1, 0, ('[' || string_agg(message::text, ',' ORDER BY position, n) || ']')::json
+    FROM chamvi_checkpoints JOIN chamvi_checkpoint_messages USING (run_id, epoch),
+        json_array_elements(messages) WITH ORDINALITY AS each (message, n)
+    WHERE skipped > 0 AND (position + n <= kept OR position + n > kept + skipped) GROUP BY run_id, epoch""")
+    op.execute("""DELETE FROM chamvi_checkpoint_messages m USING chamvi_checkpoints c
+    WHERE c.skipped > 0 AND m.run_id = c.run_id AND m.epoch <= c.epoch""")
+    op.execute("UPDATE chamvi_checkpoints SET epoch = epoch + 1 WHERE skipped > 0")
+    op.execute("ALTER TABLE chamvi_checkpoints DROP kept, DROP skipped")
     op.execute("ALTER TABLE chamvi_steps DROP usage, DROP key")
     op.execute("ALTER TABLE chamvi_conversations DROP earlier_item_count")
     op.execute("ALTER TABLE chamvi_conversation_operations DROP retries")
