@@ -6,11 +6,14 @@ from chamvi_store_db.engine import create_store_engine
 from chamvi_store_db.errors import (
     ArtifactNotFoundError,
     ChamviError,
+    FatalError,
     InvalidRunStateError,
+    JobStopped,
     NotFoundError,
     RepositoryNotFoundError,
     RunNotFoundError,
     SchemaError,
+    StepError,
     ValidationError,
 )
 from chamvi_store_db.memory import MemoryStore, create_memory_store
@@ -86,6 +89,7 @@ from chamvi_store_db.repositories.retention import Retention
 from chamvi_store_db.repositories.store import BuiltInStore
 from chamvi_store_db.repositories.streams import Streams
 from chamvi_store_db.rows.conversation_ids import input_hash, operation_id, reply_item_id, run_concurrency_key
+from chamvi_store_db.worker import Job, Worker, current_job
 
 __all__ = [
     "DEFAULT_LIMITS",
@@ -119,10 +123,13 @@ __all__ = [
     "Effect",
     "EffectRepository",
     "EmitTarget",
+    "FatalError",
     "IdempotencyClaim",
     "IdempotencyRepository",
     "InvalidRunStateError",
     "Invoker",
+    "Job",
+    "JobStopped",
     "KeyRange",
     "LockRepository",
     "MemoryStore",
@@ -149,6 +156,7 @@ __all__ = [
     "StateRepository",
     "Status",
     "Step",
+    "StepError",
     "StepRepository",
     "Store",
     "Stream",
@@ -163,9 +171,11 @@ __all__ = [
     "Usage",
     "ValidationError",
     "WaitPoint",
+    "Worker",
     "create_database_store",
     "create_memory_store",
     "create_store_engine",
+    "current_job",
     "input_hash",
     "metadata",
     "migrate_store",

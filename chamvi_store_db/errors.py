@@ -1,6 +1,6 @@
 """The errors that the store raises itself. Failures of the backend stay SQLAlchemy's own."""
 
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 
 class ChamviError(Exception):
@@ -78,6 +78,42 @@ class RepositoryNotFoundError(NotFoundError):
 
     def __str__(self) -> str:
         return f"nothing was found in {self.resource}"
+
+
+class _RunError(Protocol):
+    """A `RunError`, which lies in a layer above this one."""
+
+    @property
+    def code(self) -> str: ...
+
+    @property
+    def message(self) -> str: ...
+
+
+class StepError(ChamviError):
+    """A step has failed, now or on an earlier attempt. `error` is the `RunError` that is stored with it."""
+
+    code = "step_error"
+
+    def __init__(self, name: str, error: _RunError) -> None:
+        super().__init__(name, error)
+        self.name = name
+        self.error = error
+        self.final = False
+        """Whether every replay will raise it again, without calling the step's function."""
+
+    def __str__(self) -> str:
+        return f"step {quoted(self.name)} failed with {self.error.code}"
+
+
+class FatalError(ChamviError):
+    """Raise it in an agent or a step to fail the run at once, with no further attempt."""
+
+    code = "fatal_error"
+
+
+class JobStopped(BaseException):
+    """The run is leaving this worker, as at a pause or a cancel. Let it pass, like a `CancelledError`."""
 
 
 def quoted(identifier: object) -> str:

@@ -22,6 +22,7 @@ from chamvi_store_db.asyncio.runs import AsyncRunRepository
 from chamvi_store_db.asyncio.state import AsyncStateRepository
 from chamvi_store_db.asyncio.steps import AsyncStepRepository
 from chamvi_store_db.asyncio.streams import AsyncStreams
+from chamvi_store_db.asyncio.worker import Job, Worker
 from chamvi_store_db.clock import Clock, system_clock
 from chamvi_store_db.engine import check_engine
 from chamvi_store_db.engine import create_async_store_engine as create_store_engine
@@ -33,6 +34,8 @@ __all__ = [
     "AsyncDatabaseStore",
     "AsyncMemoryStore",
     "AsyncStore",
+    "Job",
+    "Worker",
     "create_database_store",
     "create_memory_store",
     "create_store_engine",

@@ -13,6 +13,7 @@ from chamvi_store_db import limits
 from chamvi_store_db.cli import options, views
 from chamvi_store_db.cli.output import print_json, print_table, say, working
 from chamvi_store_db.cli.views import counted
+from chamvi_store_db.cli.worker import worker
 from chamvi_store_db.migrations import catalog
 from chamvi_store_db.records.runs import TERMINAL, RunStatus
 
@@ -21,6 +22,9 @@ from chamvi_store_db.records.runs import TERMINAL, RunStatus
 @click.version_option(package_name="chamvi-store-db")
 def app() -> None:
     """Operate the PostgreSQL store for durable agent runs."""
+
+
+app.add_command(worker)
 
 
 def command(function: Callable[..., Any]) -> click.Command:

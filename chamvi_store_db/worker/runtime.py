@@ -1,0 +1,287 @@
+"""What differs between threads and an event loop.
+
+The worker's logic is written once, as coroutines. On threads each wait blocks, so they never suspend, and
+`complete` runs one to its end.
+"""
+
+import asyncio
+import contextvars
+import inspect
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Coroutine
+from contextlib import AbstractAsyncContextManager, suppress
+from typing import Any, Final, NamedTuple, TypeVar
+
+from sqlalchemy.util import greenlet_spawn
+
+from chamvi_store_db.concurrency import Signal
+
+T = TypeVar("T")
+Work = Coroutine[Any, Any, T]
+
+_LULL_TURNS: Final = 12
+"""Enough turns of the loop for a result to pass through a few layers of `gather` and reach the next call."""
+_LULL_SECONDS: Final = 0.002
+
+
+class Outcome(NamedTuple):
+    value: Any = None
+    error: BaseException | None = None
+
+
+class Overdue(TimeoutError):
+    """A function has run past its timeout."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__(f"it did not end within {seconds:g} seconds")
+
+
+class Flight:
+    """A user's function that is being called, and what can be done to stop it."""
+
+    __slots__ = ("deadline", "is_wanted", "on_thread", "task", "was_cancelled")
+
+    def __init__(self) -> None:
+        self.deadline = float("inf")
+        self.is_wanted = True
+        self.on_thread = False
+        self.was_cancelled = False
+        self.task: asyncio.Task[Any] | None = None
+        """Set only while cancelling it reaches the user's code, and no write of the worker's."""
+
+    def cancel(self) -> None:
+        self.is_wanted = False
+        if self.task is not None and self.task is not branch():
+            self.was_cancelled = self.task.cancel()
+
+
+def branch() -> object:
+    """The task that is running, or else the thread."""
+    try:
+        return asyncio.current_task() or threading.current_thread()
+    except RuntimeError:
+        return threading.current_thread()
+
+
+def complete(work: Work[T]) -> T:
+    try:
+        work.send(None)
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+    raise AssertionError("the worker's own code has suspended on a thread")
+
+
+def is_async(function: object) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def _outcome_of(function: Callable[..., Any], *args: Any) -> Outcome:
+    try:
+        return Outcome(function(*args))
+    except BaseException as error:
+        return Outcome(error=error)
+
+
+def _start_thread(function: Callable[..., object], *args: Any) -> None:
+    """A daemon and no pool, so that a function that hangs holds up neither other calls nor the exit."""
+    run = contextvars.copy_context().run
+    threading.Thread(target=run, args=[function, *args], name="chamvi-worker", daemon=True).start()
+
+
+class Runtime(ABC):
+    is_async: bool
+
+    @abstractmethod
+    async def result(self, returned: Any) -> Any:
+        """What a call of the store gives."""
+
+    @abstractmethod
+    async def wait(self, signal: Signal, seconds: float | None = None) -> bool: ...
+
+    @abstractmethod
+    async def lull(self) -> None:
+        """Lets the other branches reach their next job call."""
+
+    @abstractmethod
+    def lock(self) -> AbstractAsyncContextManager[Any]: ...
+
+    @abstractmethod
+    def branches(self) -> Collection[object]:
+        """The tasks or threads that exist now."""
+
+    @abstractmethod
+    def spawn(self, work: Work[None], done: Callable[[], None]) -> None:
+        """Runs `work` in the background, and then `done`, whatever happens."""
+
+    @abstractmethod
+    async def shielded(self, work: Work[T], done: Callable[[], None]) -> T:
+        """Runs `work` and then `done`, even if the caller is cancelled meanwhile."""
+
+    @abstractmethod
+    async def call(
+        self, flight: Flight, function: Callable[..., Any], args: tuple[Any, ...], seconds: float, apart: bool
+    ) -> Outcome:
+        """Calls a user's function. With `apart`, the caller goes on at the timeout, whatever that does."""
+
+    @abstractmethod
+    async def breathe(self) -> None:
+        """Lets others run. A call of the memory store never does."""
+
+    async def sleep(self, seconds: float) -> None:
+        await self.wait(Signal(), seconds)
+
+
+class _ThreadLock:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    async def __aenter__(self) -> None:
+        self._lock.acquire()
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._lock.release()
+
+
+class Threads(Runtime):
+    is_async = False
+
+    async def result(self, returned: Any) -> Any:
+        return returned
+
+    async def wait(self, signal: Signal, seconds: float | None = None) -> bool:
+        return signal.wait(seconds)
+
+    async def lull(self) -> None:
+        time.sleep(_LULL_SECONDS)
+
+    async def breathe(self) -> None:
+        pass
+
+    def lock(self) -> AbstractAsyncContextManager[Any]:
+        return _ThreadLock()
+
+    def branches(self) -> Collection[object]:
+        return set(threading.enumerate())
+
+    def spawn(self, work: Work[None], done: Callable[[], None]) -> None:
+        _start_thread(complete, self.shielded(work, done))
+
+    async def shielded(self, work: Work[T], done: Callable[[], None]) -> T:
+        try:
+            return await work
+        finally:
+            done()
+
+    async def call(
+        self, flight: Flight, function: Callable[..., Any], args: tuple[Any, ...], seconds: float, apart: bool
+    ) -> Outcome:
+        if not apart:
+            flight.deadline = time.monotonic() + seconds
+            outcome = _outcome_of(function, *args)
+            is_late, flight.deadline = time.monotonic() > flight.deadline, float("inf")
+            return Outcome(error=Overdue(seconds)) if is_late else outcome
+        outcomes: list[Outcome] = []
+        ended = Signal()
+
+        def work() -> None:
+            outcomes.append(_outcome_of(function, *args))
+            ended.set()
+
+        _start_thread(work)
+        return outcomes[0] if ended.wait(seconds) else Outcome(error=Overdue(seconds))
+
+
+class Loop(Runtime):
+    is_async = True
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()  # the loop keeps only weak references
+
+    async def result(self, returned: Any) -> Any:
+        return await returned
+
+    async def wait(self, signal: Signal, seconds: float | None = None) -> bool:
+        return await greenlet_spawn(signal.wait, seconds)
+
+    async def lull(self) -> None:
+        for _ in range(_LULL_TURNS):
+            await asyncio.sleep(0)
+
+    async def breathe(self) -> None:
+        await asyncio.sleep(0)
+
+    def lock(self) -> AbstractAsyncContextManager[Any]:
+        return asyncio.Lock()
+
+    def branches(self) -> Collection[object]:
+        return asyncio.all_tasks()
+
+    def spawn(self, work: Work[None], done: Callable[[], None]) -> None:
+        self._start(work, done)
+
+    async def shielded(self, work: Work[T], done: Callable[[], None]) -> T:
+        return await asyncio.shield(self._start(work, done))
+
+    async def call(
+        self, flight: Flight, function: Callable[..., Any], args: tuple[Any, ...], seconds: float, apart: bool
+    ) -> Outcome:
+        flight.deadline = time.monotonic() + seconds
+        try:
+            async with asyncio.timeout(seconds) as timeout:
+                if is_async(function):
+                    outcome = Outcome(function(*args))
+                else:
+                    outcome = await self._on_thread(flight, function, args)
+                if inspect.isawaitable(outcome.value):
+                    flight.task = asyncio.current_task()
+                    if not flight.is_wanted:  # since its thread began
+                        asyncio.ensure_future(outcome.value).cancel()
+                        flight.was_cancelled = True
+                        return Outcome()
+                    outcome = Outcome(await outcome.value)
+                return outcome
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            return Outcome(error=Overdue(seconds) if timeout.expired() else error)
+        finally:
+            flight.deadline, flight.task = float("inf"), None
+
+    async def _on_thread(
+        self, flight: Flight, function: Callable[..., Any], args: tuple[Any, ...]
+    ) -> Outcome:
+        loop = asyncio.get_running_loop()
+        future: asyncio.Future[Outcome] = loop.create_future()
+
+        def deliver(outcome: Outcome) -> None:
+            if not future.done():
+                future.set_result(outcome)
+
+        def work() -> None:
+            outcome = _outcome_of(function, *args)
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(deliver, outcome)
+
+        _start_thread(work)
+        flight.on_thread = True
+        outcome = await future
+        flight.on_thread = False
+        return outcome
+
+    def _start(self, work: Work[T], done: Callable[[], None]) -> asyncio.Task[T]:
+        def finish(task: asyncio.Task[T]) -> None:
+            self._tasks.discard(task)
+            done()
+
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(finish)
+        return task
+
+
+def is_cancelled(error: BaseException | None) -> bool:
+    """Whether the error is this task's own cancellation, and not that of something that it awaited."""
+    task = branch() if isinstance(error, asyncio.CancelledError) else None
+    return isinstance(task, asyncio.Task) and task.cancelling() > 0
