@@ -7,13 +7,16 @@ import dataclasses
 import functools
 import re
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
-from typing import Any, Final, NamedTuple, TypeVar
+from typing import Any, Final, TypeVar
+
+import msgspec
 
 from chamvi_store_db import limits, values
 from chamvi_store_db.errors import invalid
-from chamvi_store_db.records.runs import Trigger
+from chamvi_store_db.records.runs import Trigger, Usage
+from chamvi_store_db.rows.building import builder
 
 T = TypeVar("T")
 Write = Callable[[Any, str], Any]
@@ -35,28 +38,22 @@ _IDS: Final = frozenset(
 )
 
 
-class _Field(NamedTuple):
-    name: str
-    key: str
-    optional: bool
-    default: Any
-    write: Write
-    read: Read
-
-
 def encode(record: object, kind: type, field: str) -> str:
+    if kind is Usage and type(record) is Usage:  # on every turn, and as a rule two small numbers
+        given, made = record.input_tokens, record.output_tokens
+        if type(given) is type(made) is int and 0 <= given <= limits.INT64 and 0 <= made <= limits.INT64:
+            return f'{{"inputTokens":{given},"outputTokens":{made}}}'
     return values.encode(_write(kind, record, field), field)
 
 
 def encode_trigger(trigger: Any, field: str) -> str:
     """The payload is encoded alone, so that its limits and paths are its own."""
-    head = encode(trigger, Trigger, field)
+    head = values.encode(_write(Trigger, trigger, field), field)
     return f'{head[:-1]},"payload":{values.encode(trigger.payload, f"{field}.payload")}}}'
 
 
 def decode(text: values.Text, kind: type[T]) -> T:
-    record: T = _read(kind, values.decode(text))
-    return record
+    return _reader(kind)(values.decode(text))  # type: ignore[arg-type,no-any-return]
 
 
 def decode_optional(text: values.Text | None, kind: type[T]) -> T | None:
@@ -64,36 +61,56 @@ def decode_optional(text: values.Text | None, kind: type[T]) -> T | None:
 
 
 def _write(kind: type, record: object, field: str) -> dict[str, Any]:
-    limits.instance(record, kind, field)
+    if type(record) is not kind:
+        limits.instance(record, kind, field)
     plain = {}
-    for name, key, optional, _, write, _ in _layout(kind):
+    for name, key, optional, as_is, write in _written_fields(kind):
         value = getattr(record, name)
-        if not (value is None and optional) and name != "payload":
+        if type(value) is as_is:
+            plain[key] = value
+        elif value is not None or not optional:
             plain[key] = write(value, f"{field}.{name}")
     return plain
 
 
-def _read(kind: type, plain: dict[str, Any]) -> Any:
-    """Keys that the record lacks are ignored: adopted rows can hold them."""
-    fields = {}
-    for name, key, _, default, _, read in _layout(kind):
-        value = plain.get(key)
-        fields[name] = default if value is None else read(value) if read else value
-    return kind(**fields)
+@functools.cache
+def _written_fields(kind: type) -> list[tuple[str, str, bool, type | None, Write]]:
+    """Each one's name, key, whether it is optional, the type that needs no check, and its writer."""
+    return [
+        (field.name, key, field.default is None, str if annotation is str else None, write)
+        for field, key, annotation, write, _ in _layout(kind)
+        if field.name != "payload"
+    ]
 
 
 @functools.cache
-def _layout(kind: type) -> list[_Field]:
-    layout = []
+def _reader(kind: type[Any]) -> Callable[[dict[str, Any]], Any]:
+    """Keys that the record lacks are ignored: adopted rows can hold them."""
+    build, keys, special = builder(kind), [], []
+    for index, (field, key, _, _, read) in enumerate(_layout(kind)):
+        keys.append(key)
+        default = None if field.default is dataclasses.MISSING else field.default
+        if read or default is not None:
+            special.append((index, default, read))
+
+    def read_record(plain: dict[str, Any]) -> Any:
+        found = [*map(plain.get, keys)]
+        for index, default, read in special:
+            if found[index] is None:
+                found[index] = default
+            elif read:
+                found[index] = read(found[index])
+        return build(*found)
+
+    return read_record
+
+
+def _layout(kind: type) -> Iterator[tuple[dataclasses.Field[Any], str, Any, Write, Read]]:
+    """Each field with its key, its type if it is set, its writer and its reader."""
     for field in dataclasses.fields(kind):
         key = re.sub("_(.)", lambda match: match[1].upper(), field.name)
-        default = None if field.default is dataclasses.MISSING else field.default
-        optional = field.default is None
-        annotation = typing.get_args(field.type)[0] if optional else field.type
-        layout.append(
-            _Field(field.name, key, optional, default, *_converters(annotation, field.name in _IDS))
-        )
-    return layout
+        annotation = typing.get_args(field.type)[0] if field.default is None else field.type
+        yield field, key, annotation, *_converters(annotation, field.name in _IDS)
 
 
 def _id(value: object, field: str) -> str:
@@ -109,7 +126,7 @@ def _converters(annotation: Any, is_id: bool) -> tuple[Write, Read]:
     if annotation in _SCALARS:
         return _SCALARS[annotation]
     if typing.get_origin(annotation) is not list:
-        return functools.partial(_write, annotation), functools.partial(_read, annotation)
+        return functools.partial(_write, annotation), _reader(annotation)
     write, read = _converters(typing.get_args(annotation)[0], is_id)
 
     def write_all(items: object, field: str) -> list[Any]:
@@ -126,7 +143,7 @@ _SCALARS: dict[Any, tuple[Write, Read]] = {
     bool: (lambda value, field: limits.instance(value, bool, field), None),
     int: (lambda value, field: limits.integer(value, field, limits.INT64), None),
     datetime: (
-        lambda value, field: limits.moment(value, field).isoformat().replace("+00:00", "Z"),
+        lambda value, field: msgspec.to_builtins(limits.moment(value, field)),  # ISO 8601, ending in Z
         lambda text: datetime.fromisoformat(text).astimezone(UTC),
     ),
 }

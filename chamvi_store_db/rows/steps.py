@@ -1,7 +1,7 @@
 """Steps as rows."""
 
 from datetime import datetime
-from typing import TypedDict
+from typing import Final, TypedDict
 
 from chamvi_store_db import limits, values
 from chamvi_store_db.records.runs import (
@@ -10,7 +10,10 @@ from chamvi_store_db.records.runs import (
     Usage,
 )
 from chamvi_store_db.rows import json_records
+from chamvi_store_db.rows.building import builder
 from chamvi_store_db.rows.times import utc
+
+_build_step: Final = builder(Step)
 
 
 class StepRow(TypedDict):
@@ -45,16 +48,17 @@ def step_row(step: Step, path: str = "") -> StepRow:
 
 
 def to_step(row: StepRow) -> Step:
-    return Step(
-        run_id=row["run_id"],
-        index=row["step_index"],
-        kind=row["kind"],
-        name=row["name"],
-        input=values.decode_optional(row["input"]),
-        output=values.decode_optional(row["output"]),
-        error=values.decode_optional(row["error"]),
-        started_at=utc(row["started_at"]),
-        finished_at=utc(row["finished_at"]),
-        usage=json_records.decode_optional(row["usage"], Usage),
-        key=row["key"],
+    given, made, error = row["input"], row["output"], row["error"]
+    return _build_step(  # by position, which is quicker, in the order of the fields of `Step`
+        row["run_id"],
+        row["step_index"],
+        row["kind"],
+        utc(row["started_at"]),
+        utc(row["finished_at"]),
+        row["name"],
+        given and values.decode(given),
+        made and values.decode(made),
+        error and values.decode(error),
+        json_records.decode_optional(row["usage"], Usage),
+        row["key"],
     )
