@@ -52,13 +52,18 @@ JOBS = pair("jobs", "PgQueuer", "pgqueuer_peer")
 STATE = pair("state", "Bare psycopg", "psycopg_peer")
 PRODUCERS = {
     OURS: JOBS[OURS],
+    "PgQueuer, a connection": pgqueuer(),
     **{f"PgQueuer, {count} connections": pgqueuer(producers=count) for count in (4, 16)},
     "DBOS": Setup("dbos_peer:jobs"),
 }
 CONSUMERS = {
     OURS: JOBS[OURS],
-    **{f"PgQueuer, batches of {size}": pgqueuer(batch=size) for size in (100, 1000)},
-    **{f"PgQueuer, a pool, batches of {size}": pgqueuer(batch=size, pool=True) for size in (100, 1000)},
+    **{f"PgQueuer, batches of {size:,}": pgqueuer(batch=size) for size in (250, 1000)},
+    "PgQueuer, a pool, batches of 250": pgqueuer(batch=250, pool=True),
+}
+SLEEPERS = {
+    OURS: JOBS[OURS],
+    **{f"PgQueuer, batches of {size}": pgqueuer(batch=size) for size in (1, 10)},
 }
 READERS = {
     OURS: Setup("ours:sync_turns", steps=False),
@@ -85,8 +90,12 @@ ROWS = (
         ONE_THREAD,
         pair("turns_in_transactions", "LangGraph", "langgraph_peer"),
     ),
+    Row("`job.step`, 200 runs", 8, CROWD, STEPS),
+    Row("`job.step`, one run", 2.5, ONE_TASK, STEPS),
     Row("A submit, from 16 tasks", 4, partial(loads.submitting, tasks=16, calls=50), PRODUCERS),
     Row("A submit, 1,000 in a call", 1, partial(loads.submitting, bulk=1000), JOBS),
+    Row("A job, in a drain of 10,000", 2, partial(loads.draining, count=10_000), CONSUMERS),
+    Row("From submit to start, on an idle worker", 1.5, loads.waking, SLEEPERS),
     Row("Load a checkpoint of 25 turns", 1.5, partial(loads.loading, turns=25), READERS),
     Row("Load a checkpoint of 200 turns", None, partial(loads.loading, turns=200), READERS),
     Row(
