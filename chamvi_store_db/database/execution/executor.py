@@ -52,8 +52,8 @@ class Executor(ABC):
     def _run(self, commands: Sequence[Command], reads: bool) -> list[Tuples]: ...
 
     @abstractmethod
-    def transact(self, work: "Callable[[Executor], T]") -> T:
-        """Runs the statements of `work` atomically."""
+    def transact(self, work: "Callable[[Executor], T]", *, size: int = 0) -> T:
+        """Runs the statements of `work` atomically. `size` is about how many bytes they send."""
 
     @abstractmethod
     def transaction(self) -> "AbstractContextManager[Executor]":
@@ -146,7 +146,7 @@ class TransactionExecutor(Executor):
                 connection.abandon()
             raise
 
-    def transact(self, work: Callable[[Executor], T]) -> T:
+    def transact(self, work: Callable[[Executor], T], *, size: int = 0) -> T:
         return work(self)
 
     @contextmanager
@@ -187,8 +187,8 @@ class PoolExecutor(Executor):
                 )
         return self._retrying(lambda connection: connection.run(commands), span, reads, size)
 
-    def transact(self, work: Callable[[Executor], T]) -> T:
-        return self._retrying(lambda connection: work(self.joining(connection.still_open)), "call")
+    def transact(self, work: Callable[[Executor], T], *, size: int = 0) -> T:
+        return self._retrying(lambda connection: work(self.joining(connection.still_open)), "call", size=size)
 
     @contextmanager
     def transaction(self) -> Iterator[Executor]:
