@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import humanize
-from sqlalchemy import Engine
 
 import chamvi_store_db as api
 from chamvi_store_db import limits
@@ -14,8 +13,12 @@ from chamvi_store_db.cli import options, views
 from chamvi_store_db.cli.output import print_json, print_table, say, working
 from chamvi_store_db.cli.views import counted
 from chamvi_store_db.cli.worker import worker
-from chamvi_store_db.migrations import catalog
 from chamvi_store_db.records.runs import TERMINAL, RunStatus
+
+if TYPE_CHECKING:
+    from sqlalchemy import Engine
+
+    from chamvi_store_db.migrations.catalog import SchemaState
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -34,7 +37,7 @@ def command(function: Callable[..., Any]) -> click.Command:
     return created
 
 
-def connect(url: str | None) -> Engine:
+def connect(url: str | None) -> "Engine":
     if url is None:
         raise click.UsageError("no database was named: set DATABASE_URL or pass --url")
     # With nothing prepared, every pooler works.
@@ -43,14 +46,21 @@ def connect(url: str | None) -> Engine:
     return engine
 
 
-def schema_state(engine: Engine, schema: str | None) -> catalog.SchemaState:
+def open_store(url: str | None, schema: str | None) -> "api.DatabaseStore":
+    engine = migrated(url, schema)
+    return api.create_database_store(engine, schema=schema)
+
+
+def schema_state(engine: "Engine", schema: str | None) -> "SchemaState":
+    from chamvi_store_db.migrations import catalog
+
     with catalog.transaction(engine) as connection:
         found = catalog.schema_state(connection, schema)
     found.refuse_foreign()
     return found
 
 
-def migrated(url: str | None, schema: str | None) -> Engine:
+def migrated(url: str | None, schema: str | None) -> "Engine":
     engine = connect(url)
     if schema_state(engine, schema).revision is None:
         where = "this database" if schema is None else f"the schema {schema!r}"
@@ -63,19 +73,22 @@ def migrated(url: str | None, schema: str | None) -> Engine:
 @click.option("--sql", is_flag=True, help="Print the SQL for an empty schema. Needs no database.")
 def migrate(url: str | None, schema: str | None, as_json: bool, check: bool, sql: bool) -> int:
     """Create or upgrade the store's tables."""
-    from chamvi_store_db.migrations import runner
-
     if check and sql:
         raise click.UsageError("--check and --sql do not go together")
     if sql:
+        from chamvi_store_db.migrations import runner
+
         script = runner.script(schema)
         print_json({"sql": script}) if as_json else print(script, end="")
         return 0
+    engine = connect(url)
     if check:
-        revisions = runner.pending(schema_state(connect(url), schema))
+        from chamvi_store_db.migrations import runner
+
+        revisions = runner.pending(schema_state(engine, schema))
     else:
         with working("Migrating"):
-            revisions = api.migrate_store(connect(url), schema=schema)
+            revisions = api.migrate_store(engine, schema=schema)
     if as_json:
         print_json({"pending" if check else "applied": revisions})
     elif not revisions:
@@ -90,10 +103,11 @@ def migrate(url: str | None, schema: str | None, as_json: bool, check: bool, sql
 @command
 def status(url: str | None, schema: str | None, as_json: bool) -> None:
     """Show the revision, the queue and the tables' sizes."""
-    from chamvi_store_db.cli.status import read_status
-
     with working("Counting"):
-        report = read_status(migrated(url, schema), schema, datetime.now(UTC))
+        engine = migrated(url, schema)
+        from chamvi_store_db.cli.status import read_status
+
+        report = read_status(engine, schema, datetime.now(UTC))
     (print_json if as_json else views.print_status)(report)
 
 
@@ -128,7 +142,7 @@ def purge(
     except api.ValidationError as error:
         option = "--keep-history" if error.field == "retention" else "--keep-items"
         raise click.BadParameter(str(error), param_hint=option) from None
-    store = api.create_database_store(migrated(url, schema), schema=schema)
+    store = open_store(url, schema)
 
     def is_settled(run_id: str) -> bool:
         run = store.runs.find_one(run_id)
@@ -173,7 +187,7 @@ def runs(
     limit: int,
 ) -> None:
     """List the newest runs."""
-    store = api.create_database_store(migrated(url, schema), schema=schema)
+    store = open_store(url, schema)
     wanted = [name for names in status for name in names] or None
     found = store.runs.find_after(None, limit=limit, agent=agent, status=wanted, order="desc")
     print_json(found) if as_json else views.print_runs(found, datetime.now(UTC))
@@ -183,7 +197,7 @@ def runs(
 @click.argument("run_id")
 def show(url: str | None, schema: str | None, as_json: bool, run_id: str) -> None:
     """Show a run with its steps, checkpoint and artifacts."""
-    store = api.create_database_store(migrated(url, schema), schema=schema)
+    store = open_store(url, schema)
     try:
         run = store.runs.find_one_or_fail(run_id)
     except api.RunNotFoundError as error:
@@ -203,10 +217,11 @@ def adopt(url: str | None, schema: str | None, as_json: bool) -> None:
 
     This is one-way. Stop the TypeScript replicas and take a backup first.
     """
+    engine = connect(url)
     from chamvi_store_db.migrations import adoption
 
     with working("Locking the tables") as stage:
-        report = adoption.adopt(connect(url), schema, stage)
+        report = adoption.adopt(engine, schema, stage)
     if as_json:
         print_json({"adopted": report is not None, **(vars(report) if report else {})})
     elif report is None:

@@ -5,13 +5,10 @@ import re
 import sys
 
 import click
-import psycopg
-from sqlalchemy.exc import SQLAlchemyError
 
 from chamvi_store_db.cli.commands import app
 from chamvi_store_db.cli.output import escape
 from chamvi_store_db.errors import ChamviError
-from chamvi_store_db.explanations import explain
 
 
 class _Notices(logging.Handler):
@@ -37,15 +34,20 @@ def run() -> int:
         return _fail(f"{error.format_message()}\nSee `{path} --help`.", 2)
     except click.Abort:
         return _fail("interrupted", 1)
-    except (
-        click.ClickException,
-        ChamviError,
-        SQLAlchemyError,
-        psycopg.Error,
-        OSError,
-        RuntimeError,
-    ) as error:
+    except (click.ClickException, ChamviError, OSError, RuntimeError) as error:
+        return _fail(str(error), 1)
+    except _database_errors() as error:
+        from chamvi_store_db.explanations import explain
+
         return _fail(explain(error), 1)
+
+
+def _database_errors() -> tuple[type[Exception], ...]:
+    """Asked for only after a failure, so that help and usage errors do not load these libraries."""
+    import psycopg
+    from sqlalchemy.exc import SQLAlchemyError
+
+    return SQLAlchemyError, psycopg.Error
 
 
 def _fail(message: str, code: int) -> int:

@@ -11,8 +11,6 @@ from typing import Any
 
 import click
 
-from chamvi_store_db.worker.base import BaseWorker
-
 
 @click.command()
 @click.argument("target", metavar="MODULE:NAME")
@@ -45,6 +43,8 @@ def _imported(target: str) -> Any:
         found = attrgetter(name)(found)
     except AttributeError:
         raise click.UsageError(f"the module {module!r} has no {name!r}") from None
+    from chamvi_store_db.worker.base import BaseWorker  # late, so that help loads no database library
+
     if not isinstance(found, BaseWorker):
         raise click.UsageError(f"{name!r} must be a Worker, not {type(found).__name__}")
     return found
