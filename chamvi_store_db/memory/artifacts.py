@@ -10,6 +10,7 @@ from chamvi_store_db.rows.artifacts import ArtifactRow
 class MemoryArtifactRepository(MemoryRepository, Artifacts):
     @locked
     def _insert(self, row: ArtifactRow) -> bool:
+        row["data"] = bytes(row["data"])
         if new := self._data.artifacts.setdefault(row["id"], row) is row:
             self._data.artifact_ids.setdefault(row["run_id"], []).append(row["id"])
         return new
@@ -38,4 +39,4 @@ class MemoryArtifactRepository(MemoryRepository, Artifacts):
 
     def _read(self, id: str | None) -> bytes | None:
         row = self._get(id)
-        return None if row is None else row["data"]
+        return None if row is None else bytes(row["data"])

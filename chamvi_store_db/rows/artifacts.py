@@ -19,17 +19,20 @@ class ArtifactRow(TypedDict):
     filename: str | None
     size: int
     created_at: datetime
-    data: NotRequired[bytes]
+    data: NotRequired[bytes | memoryview]
+    """A view is of the caller's buffer, and is not to be kept."""
 
 
 def artifact_row(artifact: Artifact, data: Any) -> ArtifactRow:
     limits.instance(artifact, Artifact, "artifact")
     try:
-        size = memoryview(data).nbytes
+        view = memoryview(data)
     except (TypeError, ValueError):
         raise invalid("data", f"must be bytes-like, not {type(data).__name__}") from None
-    if size > limits.ARTIFACT_BYTES:
+    if view.nbytes > limits.ARTIFACT_BYTES:
         raise invalid("data", f"is larger than {limits.ARTIFACT_BYTES // 2**20} MiB")
+    if type(data) is not bytes:
+        data = view if (view.format, view.strides) == ("B", (1,)) else view.tobytes()
     return {
         "id": limits.identifier(artifact.id, "id", limits.ID),
         "run_id": limits.identifier(artifact.run_id, "run_id", limits.ID),
@@ -38,7 +41,7 @@ def artifact_row(artifact: Artifact, data: Any) -> ArtifactRow:
         "filename": limits.optional_text(artifact.filename, "filename"),
         "size": limits.integer(artifact.size, "size"),
         "created_at": limits.moment(artifact.created_at, "created_at"),
-        "data": data if type(data) is bytes else memoryview(data).tobytes(),
+        "data": data,
     }
 
 

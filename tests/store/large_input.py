@@ -1,8 +1,10 @@
 """Feeds a store large input, and prints a report as JSON: `python tests/store/large_input.py JOB URL`.
 
-JOB is `refusals`, `value`, `checkpoint` or `artifact`. URL is a migrated database, or `memory`.
+JOB is `refusals`, `value`, `checkpoint`, `artifact` or `async-artifact`.
+URL is a migrated database, or `memory`.
 """
 
+import asyncio
 import json
 import resource
 import sys
@@ -16,6 +18,7 @@ from typing import Any
 import numpy
 from pydantic import BaseModel
 
+import chamvi_store_db.asyncio as aio
 from chamvi_store_db import (
     RunError,
     create_database_store,
@@ -158,16 +161,32 @@ def peak_mib():
 
 
 def round_trip(pieces, write, read):
-    """`pieces` makes the input, which stays in memory and counts towards the peaks."""
-    idle, data = peak_mib(), pieces(Random(0))
-    write(data)
+    """`pieces` makes the input, which counts towards the write's peak as the result does to the read's."""
+    idle = peak_mib()
+    write(pieces(Random(0)))
     written = peak_mib()
-    return {
-        "intact": read() == data,
-        "idle_mib": idle,
-        "write_peak_mib": written,
-        "read_peak_mib": peak_mib(),
-    }
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak to what the process holds now
+    result = read()
+    peaks = {"idle_mib": idle, "write_peak_mib": written, "read_peak_mib": peak_mib()}
+    return {"intact": result == pieces(Random(0)), **peaks}
+
+
+def artifact(store, wait=lambda result: result):
+    return round_trip(
+        lambda random: random.randbytes(MIB - 1) * 250,
+        lambda data: wait(store.artifacts.insert(make_artifact(), data)),
+        lambda: wait(store.artifacts.read("file")),
+    )
+
+
+def async_artifact(_):
+    url = sys.argv[2]
+    store = (
+        aio.create_memory_store()
+        if url == "memory"
+        else aio.create_database_store(aio.create_store_engine(url))
+    )
+    return artifact(store, asyncio.new_event_loop().run_until_complete)
 
 
 def sixty_texts(random):
@@ -186,11 +205,8 @@ JOBS = {
         lambda data: store.checkpoints.save(make_checkpoint(messages=data)),
         lambda: store.checkpoints.find_one("run").messages,
     ),
-    "artifact": lambda store: round_trip(
-        lambda random: random.randbytes(MIB) * 250,
-        lambda data: store.artifacts.insert(make_artifact(), data),
-        lambda: store.artifacts.read("file"),
-    ),
+    "artifact": artifact,
+    "async-artifact": async_artifact,
 }
 
 if __name__ == "__main__":

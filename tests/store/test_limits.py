@@ -34,9 +34,16 @@ def test_input_past_a_limit_is_refused_without_being_expanded(in_process):
         assert len(report[name]["error"]) < 200, name
 
 
-@pytest.mark.parametrize("job", ["value", "checkpoint", "artifact"])
-def test_a_60_mib_value_and_a_250_mib_artifact_come_back_whole(in_process, job):
+@pytest.mark.parametrize("job", ["value", "checkpoint"])
+def test_a_60_mib_value_comes_back_whole(in_process, job):
     assert in_process(job)["intact"] is True
+
+
+@pytest.mark.parametrize("job", ["artifact", "async-artifact"])
+def test_a_250_mib_artifact_comes_back_whole_within_twice_its_size(in_process, job):
+    report = in_process(job)
+    assert report["intact"] is True
+    assert max(report["write_peak_mib"], report["read_peak_mib"]) - report["idle_mib"] < 2 * 250
 
 
 @pytest.mark.parametrize(("character", "encoded"), [("a", 1), ("é", 2), ("\0", 6)], ids=ascii)
