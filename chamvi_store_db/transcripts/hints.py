@@ -5,15 +5,15 @@ from collections import OrderedDict
 from typing import Final
 
 from chamvi_store_db.transcripts.deltas import Hint
+from chamvi_store_db.transcripts.remembered import OBJECT_BYTES
 
 _REMEMBERED_RUNS: Final = 10_000
 _REMEMBERED_BYTES: Final = 64 * 2**20
-_OBJECT_BYTES: Final = 48
 
 
 def _weight(hint: Hint) -> int:
     """About how many bytes it holds on to."""
-    messages = hint.head.size + _OBJECT_BYTES * hint.messages.objects if hint.messages else 0
+    messages = hint.head.size + OBJECT_BYTES * hint.messages.objects if hint.messages else 0
     return messages + sum(map(len, hint.chunks))
 
 

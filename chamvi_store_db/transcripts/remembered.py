@@ -7,8 +7,9 @@ unlike `==` it tells `1`, `1.0` and `True` apart.
 Another thread may edit a message at any moment. So each container is read once, and that one reading is
 both remembered and put into a private copy. The caller encodes the copy, never the original.
 
-A `bytearray`, a `memoryview` or an array changes with no object replaced. Messages that hold one are not
-remembered, so each save encodes them all, and finds what is new by the digest.
+A `bytearray` or an array changes with no object replaced, so its bytes are remembered and compared. A view of
+another kind of buffer is not held, since that would keep the buffer from being resized or closed. Messages
+that cannot be tracked are all encoded on each save, which finds what is new by the digest.
 """
 
 import dataclasses
@@ -33,6 +34,8 @@ from chamvi_store_db.values.pydantic_fields import SCALARS
 Reader = Callable[[Any], Iterable[Any]]
 
 _MOST_OBJECTS: Final = 500_000
+OBJECT_BYTES: Final = 48
+"""About what each remembered object takes."""
 _IMMUTABLE: Final = (str, bytes, int, float, type(None), date, time, timedelta, UUID, Decimal, PurePath)
 _IMMUTABLE_BY_NAME: Final = frozenset(
     {"numpy.number", "numpy.bool", "numpy.bool_", "numpy.datetime64", "pandas.NAType"}
@@ -82,6 +85,15 @@ def _state_of(kind: Any) -> _State | None:
     return _State(tuple(names), lambda value: [getattr(value, name) for name in names])
 
 
+def _is_plain_array(value: Any) -> bool:
+    """A subclass, such as a masked array, holds more than its bytes."""
+    return type(value).__name__ == "ndarray" and standard_forms.is_a(value, "numpy.ndarray")
+
+
+def _contents(buffer: Any) -> object:
+    return bytes(buffer) if type(buffer) is bytearray else (buffer.dtype, buffer.shape, buffer.tobytes())
+
+
 class Remembered:
     """Holds on to messages, and to what each container in them held. It never changes or hands out any."""
 
@@ -90,6 +102,8 @@ class Remembered:
         self._messages: list[Any] = []
         self._groups: dict[Reader, tuple[list[Any], list[Any]]] = {iter: ([], []), dict.values: ([], [])}
         self._lengths: list[int] = []
+        self._buffers: list[tuple[Any, object]] = []
+        self._owners: set[int] = set()  # the arrays that those keep alive
 
     def add(self, messages: list[Any]) -> "tuple[Remembered | None, list[Any]]":
         """Itself and a copy of what it now remembers, or `None` and the messages if it cannot track them."""
@@ -102,6 +116,8 @@ class Remembered:
     def starts(self, messages: list[Any], count: int) -> bool:
         """Whether `count` messages are remembered, and are the first of these, unchanged."""
         if not len(self._messages) == count <= len(messages) or not all(map(is_, self._messages, messages)):
+            return False
+        if self._buffers and any(_contents(buffer) != held for buffer, held in self._buffers):
             return False
         try:
             return list(map(len, self._groups[iter][0])) == self._lengths and all(
@@ -132,6 +148,8 @@ class Remembered:
             if kind is frozenset and all(map(is_, members, reading)):
                 return value
             return kind(members)
+        if kind is bytearray or _is_plain_array(value):
+            return self._copy_buffer(value)
         if issubclass(kind, Enum):
             if isinstance(value.value, _IMMUTABLE):
                 return value
@@ -162,6 +180,23 @@ class Remembered:
                 raise _UntrackableError
             if type(child) not in SCALARS:
                 copy[key] = self._copy(child, levels - 1)
+        return copy
+
+    def _copy_buffer(self, value: Any) -> Any:
+        if type(value) is bytearray:
+            size = len(value)
+        else:
+            owner, size = value if value.base is None else value.base, value.nbytes
+            if value.dtype.kind not in "biufMmSU" or not _is_plain_array(owner) or owner.base is not None:
+                raise _UntrackableError
+            if id(owner) not in self._owners:
+                self._owners.add(id(owner))
+                size += owner.nbytes
+        self.objects += size // OBJECT_BYTES
+        if self.objects > _MOST_OBJECTS:
+            raise _UntrackableError
+        copy = value.copy()
+        self._buffers.append((value, _contents(copy)))
         return copy
 
     def _hold(self, reader: Reader, container: Any, reading: Any, levels: int) -> list[Any]:

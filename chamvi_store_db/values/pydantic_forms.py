@@ -165,7 +165,7 @@ def _tidied(source: Any, dumped: Any, nones: Nones, polymorphic: bool) -> Any:
     A custom serializer can give `dumped` another shape than `source` has, so only ever a null goes.
     """
     if type(dumped) not in (list, dict):
-        return dumped
+        return _with_nanoseconds(source, dumped) if nones is Nones.KEPT_IF_SET else dumped
     source = fields.unwrapped(source)
     inside, keys = fields.children(source), fields.keys_of(source.__class__)
     if fields.is_sent_whole(source):
@@ -185,6 +185,17 @@ def _tidied(source: Any, dumped: Any, nones: Nones, polymorphic: bool) -> Any:
         ):
             dumped[place] = _completed(child, dumped[place], nones, polymorphic)
     return Unordered(dumped) if _is_in_hash_order(source, dumped) else dumped
+
+
+def _with_nanoseconds(source: Any, dumped: Any) -> Any:
+    """Pydantic cuts a pandas time to microseconds. What a serializer of the model's own has made stays."""
+    source = fields.unwrapped(source)
+    if not (is_a(source, "pandas.Timestamp") and source.nanosecond) and not (
+        is_a(source, "pandas.Timedelta") and source.nanoseconds
+    ):
+        return dumped
+    is_standard = dumped == sys.modules["pydantic_core"].to_jsonable_python(source)
+    return simplify(source).replace("+00:00", "Z") if is_standard else dumped
 
 
 def _completed(source: Any, dumped: Any, nones: Nones, polymorphic: bool) -> Any:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -16,6 +16,13 @@ import msgspec
 from chamvi_store_db.records.data import MISSING
 
 _EMPTY_CELLS: Final = frozenset({"pandas.NaTType", "pandas.NAType"})
+AS_TEXT: Final[dict[type, Callable[[Any], str]]] = {
+    datetime: datetime.isoformat,
+    date: date.isoformat,
+    UUID: str,
+    Decimal: str,
+}
+"""The commonest types that are stored as text, which are looked for first."""
 
 
 class Unordered(list[Any]):
@@ -45,8 +52,11 @@ def is_secret(value: object) -> bool:
 
 def simplify(value: Any) -> Any:
     """One step towards plain JSON or bytes, with children as they are. `NotImplemented` if there is none."""
-    if type(value) in (datetime, date):  # common enough to go first
-        return value.isoformat()
+    kind: Any = type(value)
+    if kind in AS_TEXT:
+        return AS_TEXT[kind](value)
+    if names := _own_fields(kind):
+        return _fields(value, names)
     if isinstance(value, Enum):
         return NotImplemented if value is MISSING else value.value
     if isinstance(value, str):
@@ -74,13 +84,31 @@ def simplify(value: Any) -> Any:
     if isinstance(value, UUID | Decimal | PurePath):
         return str(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        names = (field.name for field in dataclasses.fields(value))
-        return {name: getattr(value, name) for name in names if hasattr(value, name)}
+        return _fields(value, [field.name for field in dataclasses.fields(value)])
     if is_a(value, "numpy.ndarray"):
         return _numpy_array(value)
     if is_a(value, "numpy.generic"):
         return _numpy_scalar(value)
     return NotImplemented
+
+
+@functools.lru_cache(1024)
+def _own_fields(kind: Any) -> list[str] | None:
+    """The fields of a dataclass that is nothing else, and so need not be tried as each other type."""
+    is_only_that = _declares_fields(kind) and all(map(_declares_fields, kind.__mro__[:-1]))
+    return (
+        [field.name for field in dataclasses.fields(kind)]
+        if is_only_that and not issubclass(kind, Mapping)
+        else None
+    )
+
+
+def _declares_fields(kind: type) -> bool:
+    return "__dataclass_fields__" in vars(kind)
+
+
+def _fields(value: object, names: list[str]) -> dict[str, Any]:
+    return {name: getattr(value, name) for name in names if hasattr(value, name)}
 
 
 def _numpy_array(array: Any) -> Any:

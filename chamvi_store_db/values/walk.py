@@ -1,5 +1,6 @@
 """Checks a value against the limits, makes it plain, and names the path of what cannot be stored."""
 
+import functools
 import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator, Sized
@@ -120,7 +121,7 @@ class _Walk:
 
     def visit(self, value: Any, depth: int) -> tuple[Any, int, int]:
         """The plain form, its size as JSON, and how many levels it has."""
-        kind = type(value)
+        kind: Any = type(value)
         if kind is str:
             size = self.length(value) + 2
             if size > limits.VALUE_BYTES:
@@ -149,6 +150,10 @@ class _Walk:
             result = self._container(value, value, depth)
         elif kind is tuple:
             result = self._container(list(value), value, depth)
+        elif kind in standard_forms.AS_TEXT:
+            return self.visit(standard_forms.AS_TEXT[kind](value), depth)
+        elif standard_forms.is_a(value, "numpy.ndarray"):
+            result = self._array(value, depth)
         elif _is_plain_message(kind) and self.nones is not Nones.KEPT and not self.lenient:
             inner = _Walk(nones=Nones.KEPT)
             result = inner.visit(value, depth)
@@ -235,8 +240,6 @@ class _Walk:
             return dumped
         if isinstance(value, bytes | bytearray | memoryview):
             return self._bytes(value)
-        if standard_forms.is_a(value, "numpy.ndarray"):
-            self._bound_array(value, depth)
         simple = standard_forms.simplify(value)
         if simple is not NotImplemented:
             return simple
@@ -263,6 +266,18 @@ class _Walk:
         data = standard_forms.simplify(value)
         return data.decode("latin-1") if self.lenient else Mark(data)
 
+    def _array(self, array: Any, depth: int) -> tuple[Any, int, int]:
+        if _is_finite_floats(array) and depth + array.ndim <= limits.VALUE_DEPTH:
+            return array.tolist(), 4 * array.size, array.ndim
+        self._bound_array(array, depth)
+        simple = standard_forms.simplify(array)
+        if array.ndim:
+            return self._container(simple, array, depth)
+        if not array.dtype.hasobject:
+            return self.visit(simple, depth)
+        (plain,), size, levels = self._container([simple], array, depth)  # a level, since it may hold itself
+        return plain, size - 2, levels
+
     def _bound_array(self, array: Any, depth: int) -> None:
         """Measures a large array piece by piece, since its lists take many times the memory that it does."""
         lists = math.prod(itertools.takewhile(bool, array.shape[:-1]))
@@ -278,6 +293,19 @@ class _Walk:
                 raise _RefusalError(TOO_LARGE)
 
 
+def _is_finite_floats(array: Any) -> bool:
+    """Whether this is a vector or a matrix, such as an embedding, whose cells need no look one by one."""
+    return (
+        type(array).__name__ == "ndarray"
+        and array.dtype.char in "efd"
+        and array.ndim in (1, 2)
+        and 0 < 4 * array.size <= _PLAINLY_SMALL
+        and math.isfinite(array.min())
+        and math.isfinite(array.max())
+    )
+
+
+@functools.lru_cache(1024)
 def _is_plain_message(kind: type) -> bool:
     """Most of pydantic-ai's messages and their parts are standard dataclasses, which may hold models."""
     return "pydantic_ai" in standard_forms.lineage(kind) and not hasattr(kind, "__pydantic_serializer__")
