@@ -53,7 +53,7 @@ class RecallCases(ChatCases):
         assert contents(snapshot) == [text for run_id in expected for text in turns[run_id]]
         assert snapshot.omitted == 8 - len(snapshot.item_ids)
 
-    def test_recall_looks_past_any_number_of_turns_that_alone_exceed_the_limits(self) -> None:
+    def test_recall_looks_past_turns_that_alone_exceed_the_limits(self) -> None:
         self.exchange("small", "a", "b")
         self.exchange("many", "c", *map(str, range(70)))
         for n in range(3):
