@@ -11,6 +11,7 @@ from tests.support import bulk
 SIZES = (10, 100_000)
 COMMANDS = (
     "--help",
+    "purge --help",
     "migrate",
     "migrate --check",
     "status",

@@ -36,6 +36,10 @@ def compare(store, engine):
         scope = store.conversations.resolve(make_identity(name))
         long_chat.fill(engine, scope, size, datetime.now(UTC))
         chats[name] = scope, ConversationLimits(max_stored_items=size if trimmed else None)
+    chats["the same, and no turn fits"] = (
+        scope,
+        ConversationLimits(max_stored_items=None, max_history_bytes=10),
+    )
     bulk.execute(engine, "VACUUM ANALYZE")
     rounds = [[turn(store, *chat) for chat in chats.values()] for _ in range(220)][20:]
     times = [statistics.median(side) for side in zip(*rounds, strict=True)]
