@@ -8,12 +8,15 @@ it is replaced. So a load reads at most twice its size, and a run writes about t
 """
 
 import hashlib
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from chamvi_store_db import limits, values
 from chamvi_store_db.errors import invalid
 from chamvi_store_db.transcripts.remembered import Remembered
 from chamvi_store_db.transcripts.windows import find_slide
+
+_MOST_CHUNKS: Final = 1000
+"""A hint lets go of more than these, since carrying them would slow each append."""
 
 
 class Head(NamedTuple):
@@ -38,7 +41,7 @@ class Hint(NamedTuple):
     """The stored JSON arrays. Only a transcript that has been replaced before, and so may slide, has them."""
 
     def chunks_with(self, tail: bytes) -> tuple[bytes, ...]:
-        return (*self.chunks, tail) if self.chunks else ()
+        return (*self.chunks, tail) if 0 < len(self.chunks) < _MOST_CHUNKS else ()
 
 
 class Delta(NamedTuple):

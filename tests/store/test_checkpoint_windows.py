@@ -8,7 +8,7 @@ import pytest
 from sqlalchemy import text
 
 from alembic import command
-from chamvi_store_db import CheckpointAppend, create_database_store
+from chamvi_store_db import CheckpointAppend, create_database_store, create_memory_store
 from chamvi_store_db.repositories.checkpoints import CheckpointWriter
 from chamvi_store_db.testing.contract.samples import START, TTL, make_checkpoint, make_run
 from tests.support.operators import alembic_config
@@ -120,3 +120,12 @@ def test_a_downgrade_keeps_a_window_as_it_reads(store, engine, database_url, off
     command.downgrade(alembic_config(database_url, "drop_data=true"), "0001")
     command.upgrade(alembic_config(database_url), "head")
     assert store.checkpoints.find_one("run").messages == [*odd, *window(32)]
+
+
+def test_a_transcript_that_only_grows_after_a_rewrite_is_not_held_for_ever(offered):
+    store = create_memory_store()
+    store.runs.insert(make_run())
+    for messages in (["long"], *(["summary", *range(turn)] for turn in range(1100))):
+        store.checkpoints.save(make_checkpoint(messages=messages))
+    assert (len(offered[2].hint.chunks), offered[-1].hint.chunks) == (2, ())
+    assert sum(delta.base is None for delta in offered) == 2
