@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from opentelemetry.trace import INVALID_SPAN, Span
 
 from chamvi_store_db.concurrency import Signal
-from chamvi_store_db.errors import FatalError, InvalidRunStateError, JobStopped, StepError, ValidationError
+from chamvi_store_db.errors import ChamviError, FatalError, InvalidRunStateError, JobStopped, StepError
 from chamvi_store_db.records.runs import TERMINAL, Run, RunError
 from chamvi_store_db.worker import tracing
 from chamvi_store_db.worker.failures import described, leaves, log, whereabouts
@@ -196,7 +196,7 @@ class Attempt:
         try:
             try:
                 return await hand_back()
-            except ValidationError as error:  # of the output or the wait, which no further attempt mends
+            except ChamviError as error:  # a refusal of the output or the wait, which no attempt mends
                 return await self._finish("failed", error=described(error))
         except JobStopped:
             return None

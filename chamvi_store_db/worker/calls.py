@@ -70,7 +70,7 @@ class Calls:
         if record.error is None:
             return record.output if call.series.lock is None else results.stored_form(record.output, "result")
         error = StepError(call.name, record.error)
-        error.final = record.is_final or record.index in scope.final
+        error.final = record.is_final or record.index in journal.made_final
         if not error.final:
             scope.hand_failure(call, error, record.index)
         raise error from cause
@@ -157,9 +157,9 @@ class Calls:
     async def _prepare(self, scope: Scope) -> None:
         self.require_open(scope)
         await self.journal.load()
-        for index in scope.final - scope.noted if scope.final else ():
-            await self.journal.make_final(index)
-            scope.noted.add(index)
+        if scope.unnoted:
+            await self.journal.make_final(indexes := scope.unnoted.copy())
+            scope.unnoted -= indexes
 
     def _check(self, call: Call, record: Record) -> bool:
         """Fails the run if the record is another branch's. `True` if that cannot be told yet."""

@@ -2,14 +2,15 @@
 
 import inspect
 import logging
+import math
 import sys
 import traceback
-from collections.abc import Collection, Iterator
-from typing import Final
+from collections.abc import Iterator
+from typing import Final, NamedTuple
 
 from chamvi_store_db.errors import ChamviError, StepError
 from chamvi_store_db.records.runs import RunError
-from chamvi_store_db.worker.runtime import Overdue
+from chamvi_store_db.worker.runtime import Overdue, Runtime
 
 log = logging.getLogger("chamvi_store_db.worker")
 
@@ -50,30 +51,56 @@ def whereabouts(error: BaseException) -> str:
     return " < ".join([type(error).__name__, *reversed(frames[-3:])])
 
 
-class Failure:
-    """A `StepError` that the agent has been given, and may yet act on.
+class _Failure(NamedTuple):
+    error: StepError
+    place: int
+    lineage: tuple[object, ...]
+    """The task or thread that got the error, after those that it descends from, as job calls have shown."""
+    census: int
+    """The other branches that this census or an earlier one found are its siblings."""
 
-    `lineage` is the task or thread that got it, after those that it descends from, as far as job calls have
-    shown them. `others` are all that existed then: those outside the lineage are its siblings.
-    """
 
-    def __init__(
-        self, error: StepError, index: int, lineage: tuple[object, ...], others: Collection[object]
-    ) -> None:
-        self.error = error
-        self.index = index
-        self._lineage = lineage
-        self._others = others
+class OpenFailures:
+    """The `StepError`s that a scope's branches have been given, and may yet act on."""
 
-    def concerns(self, lineage: tuple[object, ...]) -> bool:
-        """Whether the caller, which has that lineage, belongs to the branch that failed."""
-        frames = [frame for frame, _ in traceback.walk_tb(self.error.__traceback__)]
-        stack = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-        if (frames and frames[0] in stack) or self.error in leaves(sys.exception()):
-            return True
-        if any(frame.f_globals.get("__name__") == "concurrent.futures.thread" for frame in frames):
-            return lineage[-1] in self._lineage[:-1]  # the pool's thread has gone on to other work
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._failures: list[_Failure] = []
+        self._first_seen: dict[object, int] = {}
+        self._census = -1
+
+    def add(self, error: StepError, index: int, lineage: tuple[object, ...], calls: int) -> None:
+        """`calls` is the scope's count of them. While it stands still, one census serves all failures."""
+        if calls != self._census:
+            self._census = calls
+            self._first_seen.update(dict.fromkeys(self._runtime.branches() - self._first_seen.keys(), calls))
+        self._failures.append(_Failure(error, index, lineage, calls))
+
+    def settle(self, lineage: tuple[object, ...]) -> set[int]:
+        """Makes final the failures of the branch that is now making a call, and gives their indexes."""
+        if not self._failures:
+            return set()
+        stack = {frame for frame, _ in traceback.walk_stack(inspect.currentframe())}
+        handled = set(map(id, leaves(sys.exception())))
+        for failure in self._failures:
+            trail = failure.error.__traceback__
+            is_caught_here = id(failure.error) in handled or (trail is not None and trail.tb_frame in stack)
+            failure.error.final |= is_caught_here or self._concerns(failure, lineage)
+        settled = {failure.place for failure in self._failures if failure.error.final}
+        self._failures = [failure for failure in self._failures if not failure.error.final]
+        return settled
+
+    def _concerns(self, failure: _Failure, lineage: tuple[object, ...]) -> bool:
+        if not self._runtime.is_async and _has_left_its_thread(failure.error):
+            return lineage[-1] in failure.lineage and lineage[-1] is not failure.lineage[-1]
+        for each in lineage:
+            if self._first_seen.get(each, math.inf) <= failure.census and each not in failure.lineage:
+                return False
         # asyncio keeps this set on a task whose exception nobody has looked at.
-        if any(getattr(each, "_log_traceback", False) for each in self._lineage):
-            return False
-        return not any(each in self._others and each not in self._lineage for each in lineage)
+        return not any(getattr(each, "_log_traceback", False) for each in failure.lineage)
+
+
+def _has_left_its_thread(error: BaseException) -> bool:
+    """A pool's thread goes on to other work, which is another branch."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_globals.get("__name__") == "concurrent.futures.thread" for frame, _ in frames)

@@ -68,6 +68,7 @@ class Journal:
         self._is_loaded = False
         self.next_index = 0
         self.has_advanced = False
+        self.made_final: set[int] = set()
         self.records: dict[CallId, Record] = {}
         """The calls that a replay answers: those that ended well, and the final failures."""
         self.order: dict[str, list[int]] = defaultdict(list)
@@ -128,9 +129,13 @@ class Journal:
         self.records[record.tag.id] = record
         self.order[record.tag.id.scope].append(record.index)
 
-    async def make_final(self, index: int) -> None:
-        await self._lease.record()  # a note has no fence of its own
-        await self.note(f"final {index}", True)
+    async def make_final(self, indexes: set[int]) -> None:
+        async with self._lock:
+            if new := indexes - self.made_final:
+                await self._lease.record()  # a note has no fence of its own
+            for index in new:
+                await self.note(f"final {index}", True)
+                self.made_final.add(index)
 
     async def note(self, topic: str, value: Any) -> None:
         key = f"job:{self._seed}:{digest(topic)}"

@@ -10,7 +10,7 @@ import inspect
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Callable, Coroutine, Set
 from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any, Final, NamedTuple, TypeVar
 
@@ -109,7 +109,7 @@ class Runtime(ABC):
     def lock(self) -> AbstractAsyncContextManager[Any]: ...
 
     @abstractmethod
-    def branches(self) -> Collection[object]:
+    def branches(self) -> Set[object]:
         """The tasks or threads that exist now."""
 
     @abstractmethod
@@ -163,7 +163,7 @@ class Threads(Runtime):
     def lock(self) -> AbstractAsyncContextManager[Any]:
         return _ThreadLock()
 
-    def branches(self) -> Collection[object]:
+    def branches(self) -> Set[object]:
         return set(threading.enumerate())
 
     def spawn(self, work: Work[None], done: Callable[[], None]) -> None:
@@ -216,7 +216,7 @@ class Loop(Runtime):
     def lock(self) -> AbstractAsyncContextManager[Any]:
         return asyncio.Lock()
 
-    def branches(self) -> Collection[object]:
+    def branches(self) -> Set[object]:
         return asyncio.all_tasks()
 
     def spawn(self, work: Work[None], done: Callable[[], None]) -> None:

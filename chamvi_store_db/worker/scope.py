@@ -8,7 +8,7 @@ from typing import Any, Final
 
 from chamvi_store_db.errors import StepError
 from chamvi_store_db.records.runs import Usage
-from chamvi_store_db.worker.failures import Failure
+from chamvi_store_db.worker.failures import OpenFailures
 from chamvi_store_db.worker.journal import CallId, Tag, added
 from chamvi_store_db.worker.results import digest
 from chamvi_store_db.worker.runtime import Runtime, branch
@@ -66,15 +66,13 @@ class Scope:
         """Why no further call may be made in it."""
         self.calls = 0
         self.turns: Turns | None = None
-        self.final: frozenset[int] = frozenset()
-        """The indexes of the failures that have become final on this attempt."""
-        self.noted: set[int] = set()
-        """Those of them that the store knows of."""
+        self.unnoted: set[int] = set()
+        """The indexes of the failures that have become final, which the store does not know yet."""
         self._runtime = runtime
         self.lock = threading.Lock()
         self._series: dict[str, Series] = {}
         self._open = 0
-        self._failures: list[Failure] = []
+        self._failures: OpenFailures | None = None
 
     def open(self, kind: str, name: str, key: str | None, arguments: str) -> Call:
         """Numbers a call. It happens when the call is made, since tasks may start in any order."""
@@ -94,7 +92,7 @@ class Scope:
             self._open += 1
             serial = self.calls = self.calls + 1
             if self._failures and self.closed is None:
-                self._settle_failures(lineage)
+                self.unnoted |= self._failures.settle(lineage)
         if in_company and self.turns:
             self.turns.stir()
         return Call(
@@ -115,9 +113,9 @@ class Scope:
         return self.owner, *known
 
     def hand_failure(self, call: Call, error: StepError, index: int) -> None:
-        failure = Failure(error, index, call.lineage + self.lineage(), self._runtime.branches())
         with self.lock:
-            self._failures.append(failure)
+            self._failures = self._failures or OpenFailures(self._runtime)
+            self._failures.add(error, index, call.lineage + self.lineage(), self.calls)
 
     def add_usage(self, usage: Usage) -> None:
         with self.lock:
@@ -128,9 +126,3 @@ class Scope:
         self.closed = self.closed or reason
         if self.step is not None:
             self.step.scope.close_outwards(reason)
-
-    def _settle_failures(self, lineage: tuple[object, ...]) -> None:
-        for failure in [failure for failure in self._failures if failure.concerns(lineage)]:
-            self._failures.remove(failure)
-            self.final |= {failure.index}
-            failure.error.final = True

@@ -133,7 +133,7 @@ class Shift:
             await self._runtime.breathe()
 
     async def _claim(self, wait: timedelta | None) -> bool:
-        """Whether it found any run."""
+        """Whether it found any run, or has one to start next."""
         settings = self._settings
         if (room := settings.concurrency - len(self._hand)) <= 0:
             return False
@@ -156,16 +156,11 @@ class Shift:
             for attempt in self._hand.copy():
                 if attempt.run.id in taken_over:
                     attempt.lease.hear(None)
-        suspects = [run for run in runs if is_suspect(run)]
-        chosen = suspects.pop(0) if suspects and self._suspect is None else None
-        try:
-            for run in suspects:  # first, since the one that is chosen may kill this process
-                await self._suspects.set_aside(run)
-        finally:
-            for run in runs:
-                if run is chosen or not is_suspect(run):
-                    self._start(run)
-        return bool(runs)
+        for run in runs:
+            if not is_suspect(run):
+                self._start(run)
+        await self._suspects.set_aside([run for run in runs if is_suspect(run)])
+        return bool(runs) or (self._suspect is None and bool(self._suspects.waiting))
 
     def _may_have_lapsed(self) -> bool:
         """After an outage or a stall, a claim would take this worker's own runs from it."""
@@ -180,7 +175,6 @@ class Shift:
                 self._renewed_at = attempt.lease.expires_at - self._settings.lease
             self._hand.add(attempt)
             if is_suspect(run):
-                self._suspects.waiting.pop(run.id, None)
                 self._suspect = attempt
         attempt.is_draining |= self._is_stopping
         self._runtime.spawn(attempt.work(self._job(attempt), store_answer), lambda: self._forget(attempt))

@@ -14,7 +14,7 @@ def is_suspect(run: Run) -> bool:
 
 
 class Suspects:
-    """Those that were claimed while another was in hand.
+    """Those that this worker has claimed, and starts one at a time.
 
     A release would clear them of suspicion. So each gets its attempt back and is left to its lease, after
     which any worker may take it. This one takes it sooner, if its turn comes.
@@ -24,14 +24,18 @@ class Suspects:
         self._settings = settings
         self._store = settings.store
         self.waiting: dict[str, Run] = {}
+        self._may_be_more = False
+        """None starts until all are set aside, or it might kill this process with others just claimed."""
 
-    async def set_aside(self, run: Run) -> None:
-        if await self._count(run, run.attempts - 1):
-            self.waiting[run.id] = run
+    async def set_aside(self, runs: list[Run]) -> None:
+        self._may_be_more = any(run.id not in self.waiting for run in runs)
+        for run in runs:
+            if await self._count(run, run.attempts - 1):
+                self.waiting[run.id] = run
 
     async def take_next(self) -> Run | None:
         result, queue = self._settings.runtime.result, self._store.queue
-        while self.waiting:
+        while self.waiting and not self._may_be_more:
             run = self.waiting.pop(next(iter(self.waiting)))
             (progress,) = await result(queue.renew([run], self._settings.lease))
             if progress and (taken := await self._count(run, run.attempts)):

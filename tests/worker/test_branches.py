@@ -4,11 +4,12 @@ import asyncio
 import random
 import threading
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from chamvi_store_db import JobStopped, StepError
-from tests.worker.rig import fail, only_async
+from tests.worker.rig import fail, only_async, only_sync
 
 
 async def slowly(rig, value, seconds):
@@ -318,3 +319,14 @@ def test_the_branch_that_gathers_a_failure_makes_it_final(rig, is_raised, depth)
 
     assert rig.answer(rig.once()).output == "fallback"
     assert rig.calls == ["primary", "fallback"]
+
+
+@only_sync
+def test_a_pools_thread_that_goes_on_to_other_work_is_another_branch(rig):
+    @rig.agent()
+    async def agent(job, payload):
+        with ThreadPoolExecutor(1) as pool:
+            tasks = [pool.submit(job.real.step, f"item {n}", rig.flaky, n, int(n == 0)) for n in range(3)]
+        return [task.result() for task in tasks]
+
+    assert rig.later(rig.once()).output == [0, 1, 2]

@@ -1,11 +1,17 @@
 """Steps that raise, attempts, and `queue.retry`."""
 
 import asyncio
+import os
 
 import pytest
 
+import chamvi_store_db as db
 from chamvi_store_db import FatalError, RunError, StepError
-from tests.worker.rig import HOUR, LEASE, MINUTE, SECOND, fail, only_async
+from chamvi_store_db import asyncio as aio
+from chamvi_store_db.testing import ManualClock
+from tests.support.faces import loop_thread
+from tests.support.processes import context
+from tests.worker.rig import HOUR, LEASE, MINUTE, SECOND, Rig, fail, only_async
 
 
 def test_a_step_that_raises_is_stored_and_is_final_after_the_next_call(rig):
@@ -239,3 +245,38 @@ def test_runs_that_only_backed_off_are_not_held_back(rig):
         rig.work()
         rig.clock.advance(HOUR)
     assert rig.store.runs.find(status="completed").total == 3
+
+
+def live_until_killed(url, face, hours):
+    """One life of a worker's process, that many hours on. The run whose payload is true ends it."""
+    clock, api = ManualClock(), aio if face == "async" else db
+    clock.advance(hours * HOUR)
+    store = api.create_database_store(api.create_store_engine(url), clock=clock)
+    with loop_thread() as wait:
+        rig = Rig(store, wait if face == "async" else None)
+
+        @rig.agent(max_attempts=4)
+        async def agent(job, kills):
+            rig.did(job.run.id)
+            if job.run.lost_claims < 2:
+                await rig.until(lambda: len(rig.calls) == 100)
+            if kills:
+                os._exit(9)
+            if job.run.lost_claims < 2:
+                await rig.nap(60)
+
+        rig.work(concurrency=100 if hours < 2 else 10)
+
+
+def test_one_run_that_kills_its_process_does_not_fail_its_99_neighbours(store, database_url, face):
+    store.queue.submit_many("agent", [n == 3 for n in range(100)])
+    codes = []
+    for hours in range(5):
+        process = context.Process(target=live_until_killed, args=[database_url, face, hours])
+        process.start()
+        process.join()
+        codes.append(process.exitcode)
+    assert codes == [9, 9, 9, 9, 0]
+    (killer,) = store.runs.find(status="failed").data
+    assert (killer.trigger.payload, killer.error.code) == (True, "too_many_attempts")
+    assert store.runs.find(status="completed").total == 99
