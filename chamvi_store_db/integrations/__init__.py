@@ -3,10 +3,10 @@
 from importlib import metadata
 
 
-def require_framework(extra: str, distribution: str, *, major: int) -> None:
+def require_framework(extra: str, distribution: str, *, major: int | str) -> None:
     """Says what to install, unless the major version that the adapter is tested on is there.
 
-    An adapter calls this before it imports its framework.
+    An adapter calls this before it imports its framework. `major` may be a text such as "0.30".
     """
     advice = (
         f'run `pip install ".[{extra}]"` in the checkout of chamvi_store_db,'
@@ -16,5 +16,5 @@ def require_framework(extra: str, distribution: str, *, major: int) -> None:
         version = metadata.version(distribution)
     except metadata.PackageNotFoundError:
         raise ModuleNotFoundError(f"this adapter needs {distribution}: {advice}") from None
-    if version.partition(".")[0] != str(major):
+    if not version.startswith(f"{major}."):
         raise ImportError(f"this adapter is tested on {distribution} {major}.x, not on {version}: {advice}")
