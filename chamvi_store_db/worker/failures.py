@@ -1,11 +1,12 @@
 """What is stored and logged of an exception, and when a step's failure becomes final."""
 
+import asyncio
 import inspect
 import logging
 import math
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Final, NamedTuple
 
 from chamvi_store_db.errors import ChamviError, StepError
@@ -15,6 +16,7 @@ from chamvi_store_db.worker.runtime import Overdue, Runtime
 log = logging.getLogger("chamvi_store_db.worker")
 
 _MESSAGE: Final = 2000
+_GROUP_WAITS: Final = (asyncio.wait.__code__, asyncio.TaskGroup.__aexit__.__code__)
 
 
 def leaves(error: BaseException | None) -> Iterator[BaseException]:
@@ -63,21 +65,26 @@ class _Failure(NamedTuple):
 class OpenFailures:
     """The `StepError`s that a scope's branches have been given, and may yet act on."""
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, callers: Container[object]) -> None:
         self._runtime = runtime
+        self._callers = callers
         self._failures: list[_Failure] = []
-        self._first_seen: dict[object, int] = {}
+        self._first_seen: dict[object, float] = {}
         self._census = -1
 
     def add(self, error: StepError, index: int, lineage: tuple[object, ...], calls: int) -> None:
         """`calls` is the scope's count of them. While it stands still, one census serves all failures."""
         if calls != self._census:
             self._census = calls
-            self._first_seen.update(dict.fromkeys(self._runtime.branches() - self._first_seen.keys(), calls))
+            for each in self._runtime.branches() - self._first_seen.keys():
+                may_be_ancestor = each not in self._callers and _waits_for_tasks(each)
+                self._first_seen[each] = math.inf if may_be_ancestor else calls
         self._failures.append(_Failure(error, index, lineage, calls))
 
     def settle(self, lineage: tuple[object, ...]) -> set[int]:
         """Makes final the failures of the branch that is now making a call, and gives their indexes."""
+        if self._first_seen.get(lineage[-1]) == math.inf:
+            del self._first_seen[lineage[-1]]  # from now on, lineages show what descends from it
         if not self._failures:
             return set()
         stack = {frame for frame, _ in traceback.walk_stack(inspect.currentframe())}
@@ -98,6 +105,21 @@ class OpenFailures:
                 return False
         # asyncio keeps this set on a task whose exception nobody has looked at.
         return not any(getattr(each, "_log_traceback", False) for each in failure.lineage)
+
+
+def _waits_for_tasks(branch: object) -> bool:
+    """asyncio records no task's parent. One that has made no job call yet shows itself only by its wait."""
+    if not isinstance(branch, asyncio.Task):
+        return False
+    awaited = getattr(branch, "_fut_waiter", None)
+    if isinstance(awaited, asyncio.Task) or hasattr(awaited, "_children"):  # the future of `gather`
+        return True
+    coroutine: object = branch.get_coro()
+    while inspect.iscoroutine(coroutine):
+        if coroutine.cr_code in _GROUP_WAITS:
+            return True
+        coroutine = coroutine.cr_await
+    return False
 
 
 def _has_left_its_thread(error: BaseException) -> bool:

@@ -72,6 +72,7 @@ class Scope:
         self.lock = threading.Lock()
         self._series: dict[str, Series] = {}
         self._open = 0
+        self._callers: set[object] = set()
         self._failures: OpenFailures | None = None
 
     def open(self, kind: str, name: str, key: str | None, arguments: str) -> Call:
@@ -108,13 +109,14 @@ class Scope:
         """The caller, after the branches that it is known to descend from."""
         if (caller := branch()) is self.owner:
             return (caller,)
+        self._callers.add(caller)
         if (known := _lineage.get())[-1:] != (caller,):
             _lineage.set(known := (*known, caller))
         return self.owner, *known
 
     def hand_failure(self, call: Call, error: StepError, index: int) -> None:
         with self.lock:
-            self._failures = self._failures or OpenFailures(self._runtime)
+            self._failures = self._failures or OpenFailures(self._runtime, self._callers)
             self._failures.add(error, index, call.lineage + self.lineage(), self.calls)
 
     def add_usage(self, usage: Usage) -> None:

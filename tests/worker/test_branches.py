@@ -330,3 +330,33 @@ def test_a_pools_thread_that_goes_on_to_other_work_is_another_branch(rig):
         return [task.result() for task in tasks]
 
     assert rig.later(rig.once()).output == [0, 1, 2]
+
+
+@only_async
+@pytest.mark.parametrize("way", ["gather", "wait", "task group", "wait_for"])
+def test_a_task_whose_first_call_is_the_fallback_makes_the_failure_final(rig, way):
+    @rig.agent()
+    async def agent(job, payload):
+        async def primary():
+            await job.step("primary", rig.flaky, "primary")
+
+        async def gatherer():
+            if way == "gather":
+                await asyncio.gather(primary(), return_exceptions=True)
+            elif way == "wait":
+                await asyncio.wait([task := asyncio.create_task(primary())])
+                task.exception()
+            else:
+                try:
+                    async with asyncio.TaskGroup() as group:
+                        await asyncio.wait_for(primary(), 20) if way == "wait_for" else group.create_task(
+                            primary()
+                        )
+                except* StepError:
+                    pass
+            await job.step("fallback", rig.flaky, "fallback")
+
+        await asyncio.gather(gatherer())
+
+    assert rig.later(rig.once()).status == "completed"
+    assert rig.calls == ["primary", "fallback", "fallback"]

@@ -4,6 +4,7 @@ import asyncio
 import threading
 import time
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 
@@ -243,3 +244,39 @@ def test_one_process_holds_2000_runs_for_three_leases(database_url):
 
     assert asyncio.run(main()) == runs
     assert sorted(began) == sorted(ended) == list(range(runs))
+
+
+def test_a_thread_at_work_when_its_run_is_cancelled_is_still_stored(rig):
+    beats = []
+
+    async def around(name, call):
+        result = await call()
+        if name == "queue.renew":
+            beats.extend(progress.cancel_requested for progress in result if progress)
+        return result
+
+    def pay(id):
+        rig.store.queue.cancel(id)
+        return eventually(lambda: beats.count(True) > 1)
+
+    @rig.agent()
+    async def agent(job, payload):
+        return await job.step("pay", pay, job.run.id)
+
+    run = rig.once(around=around, lease=BRIEF)
+    assert (run.status, [step.output for step in rig.steps(run.id)]) == ("cancelled", [True])
+
+
+@only_async
+def test_a_coroutine_that_ignores_its_timeout_loses_its_run(rig):
+    async def stubborn():
+        with suppress(asyncio.CancelledError):
+            await asyncio.sleep(60)
+        await asyncio.sleep(60)
+
+    @rig.agent()
+    async def agent(job, payload):
+        await job.step("stubborn", stubborn)
+
+    run = rig.once(step_timeout=MOMENT, lease=BRIEF)
+    assert (run.status, rig.steps(run.id)) == ("running", [])
