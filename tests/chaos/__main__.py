@@ -12,7 +12,9 @@ MIX = FAULTS + ("kill", "freeze") * 2 + ("terminate", "lose_replies") * 2
 FIGURES = {
     "deliveries acknowledged": "enqueued",
     "claims": "claimed",
-    "turns acknowledged": "recorded",
+    "writes of progress acknowledged": "recorded",
+    "steps run": "ran",
+    "answers accepted": "answered",
     "runs resumed from a checkpoint": "loaded",
     "calls refused to a replaced worker": "refused",
     "calls that failed with the database": "failed",
@@ -28,12 +30,16 @@ def main():
     def report(fault, runs):
         print(f"{time.monotonic() - started:5.0f} s {runs:7,} runs  {fault}", flush=True)
 
-    faults, told, stored = run_chaos(options.runs, options.seed, faults=MIX, pace=80, report=report)
+    faults, told, stored = run_chaos(
+        options.runs, options.seed, faults=MIX, pace=80, backlog=200, report=report
+    )
     completed = sum(run.status == "completed" for run in stored.runs.values())
     print(f"\nSeed {options.seed}: {completed:,} runs completed in {time.monotonic() - started:.0f} s")
     print("Faults:", ", ".join(f"{fault} {faults[fault]}" for fault in FAULTS))
     for label, event in FIGURES.items():
         print(f"{len(told[event]):8,} {label}")
+    print(f"{sum(bool(run.trigger.parent) for run in stored.runs.values()):8,} children")
+    print(f"{max(entry.calls for entry in told['pulse']):8,} calls at once in one process, at the most")
     found = violations(told, stored)
     print()
     for guarantee, cases in found.items():

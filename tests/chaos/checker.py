@@ -1,15 +1,20 @@
 """Compares the workers' journals with the database. A call that raised may or may not have happened."""
 
+import asyncio
 import itertools
 import json
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from types import SimpleNamespace
 from typing import NamedTuple
 
+from chamvi_store_db import asyncio as aio
 from chamvi_store_db import create_database_store, create_store_engine
+from chamvi_store_db.testing import ManualClock
 from chamvi_store_db.testing.contract.samples import make_identity
-from tests.chaos.worker import TIMEOUT, TURNS, digest, transcript
+from tests.chaos.agents import NAP, QUESTION, Agents, Tasks, transcript
+from tests.chaos.journal import digest, fingerprint
+from tests.chaos.worker import TIMEOUT
 
 STUCK = 6 * TIMEOUT.total_seconds()
 Told = dict[str, list[SimpleNamespace]]
@@ -21,11 +26,50 @@ class Stored(NamedTuple):
 
     runs: dict
     steps: dict
-    """The index and the writer of each step."""
     checkpoints: dict
     effects: dict
     items: set
     """The run id and the role of each conversation item."""
+    undisturbed: dict
+    """The `Story` of each agent and payload, where nothing fails."""
+
+
+class Story(NamedTuple):
+    value: str | None
+    steps: Counter
+    """By name."""
+    children: Counter
+    """By payload."""
+
+
+def stories(runs, steps):
+    children = _grouped(
+        (run.trigger.parent.run_id, run.trigger.payload) for run in runs.values() if run.trigger.parent
+    )
+    for id, run in runs.items():
+        # A chat sleeps only while another run has the turn.
+        names = Counter(step.name for step in steps[id] if (run.agent, step.name) != ("chat", "sleep"))
+        yield run, Story(run.output and run.output["value"], names, Counter(children[id]))
+
+
+async def undisturbed(runs):
+    """Gives the same deliveries to one worker on a memory store, a few at a time."""
+    found, deliveries = {}, [run for run in runs.values() if not run.trigger.parent]
+    for first in range(0, len(deliveries), 50):
+        store = aio.create_memory_store(clock=(clock := ManualClock()))
+        agents, worker = Agents(Tasks, store, lambda event, **facts: None), aio.Worker(store)
+        agents.register(worker)
+        for run in deliveries[first : first + 50]:
+            await store.queue.submit(run.agent, run.trigger.payload, address=run.address and run.id)
+        for _ in range(4):  # two questions and a sleep come in between
+            await worker.run_until_idle()
+            await agents.approve()
+            clock.advance(NAP)
+        again = {run.id: run for run in (await store.runs.find()).data}
+        assert all(run.status == "completed" for run in again.values())
+        steps = {id: await store.steps.find(id) for id in again}
+        found |= {(run.agent, run.trigger.payload): story for run, story in stories(again, steps)}
+    return found
 
 
 def read_journals(folder):
@@ -44,10 +88,11 @@ def read_store(url):
     pages = [store.conversations.find_items(scope, limit=2 * len(runs)) for scope in scopes]
     stored = Stored(
         runs,
-        {id: [(step.index, step.name) for step in store.steps.find(id)] for id in runs},
+        {id: store.steps.find(id) for id in runs},
         {id: checkpoint for id in runs if (checkpoint := store.checkpoints.find_one(id))},
         {id: effect.result for id in runs if (effect := store.effects.find_one(id))},
         {(item.run_id, item.role) for page in pages for item in page.data},
+        asyncio.run(undisturbed(runs)),
     )
     engine.dispose()
     return stored
@@ -60,28 +105,61 @@ def violations(told, stored):
 
 def acknowledged_writes_lost(told, stored):
     outputs = {id: run.output for id, run in stored.runs.items() if run.status == "completed"}
+    steps = {id: set(map(fingerprint, steps)) for id, steps in stored.steps.items()}
     kept = {
         "enqueued": lambda entry: entry.run in stored.runs,
-        "recorded": lambda entry: (entry.index, entry.owner) in stored.steps.get(entry.run, ()),
+        "recorded": lambda entry: steps.get(entry.run, set()).issuperset(entry.steps),
         "marked": lambda entry: stored.effects.get(entry.run) == entry.owner,
         "admitted": lambda entry: (entry.run, "user") in stored.items,
         "replied": lambda entry: (entry.run, "assistant") in stored.items,
-        "finished": lambda entry: outputs.get(entry.run) == entry.owner,
+        "finished": lambda entry: outputs.get(entry.run) == entry.output,
     }
     return (entry for event, is_kept in kept.items() for entry in told[event] if not is_kept(entry))
 
 
 def steps_doubled_or_missing(told, stored):
     for id, steps in stored.steps.items():
-        indexes = [index for index, _ in steps]
-        # A run that arrived as the workers were stopped need not have all its steps.
-        if indexes != list(range(TURNS if stored.runs[id].status == "completed" else len(steps))):
+        if (indexes := [step.index for step in steps]) != list(range(len(steps))):
             yield id, indexes
+    yield from _unlike_undisturbed(stored, "steps")
+
+
+def outputs_changed(told, stored):
+    return _unlike_undisturbed(stored, "value")
+
+
+def children_doubled_or_missing(told, stored):
+    return _unlike_undisturbed(stored, "children")
+
+
+def answers_astray(told, stored):
+    """Each question holds an answer that was meant for it, and each answer that was accepted is held."""
+    held = {
+        id: [step.output for step in steps if step.name == QUESTION] for id, steps in stored.steps.items()
+    }
+    for id, answers in held.items():
+        for number, answer in enumerate(answers):
+            if not answer or answer["to"] != f"{stored.runs[id].trigger.payload} {number}":
+                yield id, number
+    yield from (entry for entry in told["answered"] if entry.answer not in held.get(entry.run, ()))
+
+
+def stored_steps_run_again(told, stored):
+    """No claim runs a step twice, and none that surely came after the claim that stored it runs it at all."""
+    claims = {entry.owner: entry for entry in told["claimed"]}
+    runners = _grouped((entry.step, entry.owner) for entry in told["ran"])
+    yield from (step for step, owners in runners.items() if len(set(owners)) < len(owners))
+    for step in itertools.chain.from_iterable(stored.steps.values()):
+        if isinstance(step.output, dict) and "step" in step.output:
+            began = claims[step.output["by"]].at
+            if any(claims[owner].sent > began for owner in runners[step.output["step"]]):
+                yield step.run_id, step.name
 
 
 def writes_of_replaced_owners(told, stored):
     """An owner surely held the run from the answer to its claim until it sent its last accepted write."""
-    last = {entry.owner: entry.sent for entry in told["recorded"] + told["finished"]}
+    writes = sorted(told["recorded"] + told["handed back"] + told["finished"], key=lambda entry: entry.sent)
+    last = {entry.owner: entry.sent for entry in writes}
     return _overlaps(
         (entry.run, entry.at, last.get(entry.owner, 0), entry.owner) for entry in told["claimed"]
     )
@@ -90,12 +168,15 @@ def writes_of_replaced_owners(told, stored):
 def checkpoints_torn(told, stored):
     """Each checkpoint that a worker loaded, and each last one, is the transcript of the stored steps."""
     loaded = [(entry.run, entry.index, entry.digest) for entry in told["loaded"]]
-    for id, steps in stored.steps.items():
-        if steps:
+    owners = {
+        id: [step.output["by"] for step in steps if step.name == "turn"] for id, steps in stored.steps.items()
+    }
+    for id, turns in owners.items():
+        if turns:
             last = stored.checkpoints.get(id)
-            loaded.append((id, len(steps) - 1, last and digest(last.messages)))
+            loaded.append((id, len(turns) - 1, last and digest(last.messages)))
     for id, index, found in loaded:
-        if found != digest(transcript([owner for _, owner in stored.steps.get(id, ())][: index + 1])):
+        if found != digest(transcript(owners.get(id, [])[: index + 1])):
             yield id, index
 
 
@@ -118,21 +199,30 @@ def leases_by_a_wrong_clock(told, stored):
 
 
 def workers_stuck(told, stored):
-    """Unless its process is frozen, a task writes to its journal every few calls, until it is killed."""
-    entries = itertools.chain.from_iterable(told.values())
-    times = _grouped(((entry.pid, entry.task), entry.at) for entry in entries if hasattr(entry, "task"))
+    """Unless its process is frozen, each call ends and each loop goes round, until it is killed."""
+    times = _grouped(((entry.pid, entry.task), entry.at) for entry in told["pulse"])
     ends = {entry.pid: entry.at for entry in told["killed"]}
     freezes = _grouped((entry.pid, entry) for entry in told["thawed"])
+    waits = [(entry.pid, "a call", entry.oldest, entry.at) for entry in told["pulse"] if entry.oldest]
     for (pid, task), moments in times.items():
-        for start, end in itertools.pairwise(sorted([*moments, ends[pid]])):
-            frozen = sum(max(0, min(end, each.at) - max(start, each.since)) for each in freezes[pid])
-            if end - start - frozen > STUCK:
-                yield pid, task, round(end - start - frozen, 1)
+        waits += [(pid, task, *pair) for pair in itertools.pairwise(sorted([*moments, ends[pid]]))]
+    for pid, what, start, end in waits:
+        frozen = sum(max(0, min(end, each.at) - max(start, each.since)) for each in freezes[pid])
+        if end - start - frozen > STUCK:
+            yield pid, what, round(end - start - frozen, 1)
+
+
+def unknown_errors(told, stored):
+    return told["surprised"]
 
 
 _CHECKS = (
     acknowledged_writes_lost,
     steps_doubled_or_missing,
+    stored_steps_run_again,
+    outputs_changed,
+    answers_astray,
+    children_doubled_or_missing,
     writes_of_replaced_owners,
     checkpoints_torn,
     deliveries_run_twice,
@@ -140,7 +230,16 @@ _CHECKS = (
     turns_held_twice,
     leases_by_a_wrong_clock,
     workers_stuck,
+    unknown_errors,
 )
+
+
+def _unlike_undisturbed(stored, part):
+    for run, story in stories(stored.runs, stored.steps):
+        expected = stored.undisturbed.get((run.agent, run.trigger.payload))
+        # A run that arrived as the workers were stopped need not have ended.
+        if run.finished_at and (not expected or getattr(story, part) != getattr(expected, part)):
+            yield run.id, getattr(story, part)
 
 
 def _tenures(grants, resource, ends):

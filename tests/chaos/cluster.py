@@ -16,13 +16,15 @@ import psycopg
 from chamvi_store_db import create_store_engine, migrate_store
 from chamvi_store_db.testing.postgres import Postgres
 from tests.chaos import checker, worker
+from tests.chaos.journal import Journal
+from tests.chaos.worker import Trap
 from tests.support.operators import wait_until
 from tests.support.processes import context
 from tests.support.proxy import Proxy
 
 # Faults that come together befall different parts.
 _PARTS = {
-    **dict.fromkeys(("kill", "freeze", "freeze_in_turn", "skew"), "worker"),
+    **dict.fromkeys(("kill", "freeze", "freeze_in_turn", "freeze_before_write", "skew"), "worker"),
     **dict.fromkeys(("lose_replies", "delay", "black_hole", "silence"), "network"),
     **dict.fromkeys(("terminate", "crash", "promote"), "server"),
 }
@@ -35,6 +37,7 @@ _SETTINGS = {
     "wal_retrieve_retry_interval": "100ms",
 }
 _LEASE = worker.LEASE.total_seconds()
+_UNFINISHED = "finished_at IS NULL"
 
 
 class Outcome(NamedTuple):
@@ -44,11 +47,11 @@ class Outcome(NamedTuple):
 
 
 class Cluster:
-    def __init__(self, stack, seed, patch):
+    def __init__(self, stack, seed, backlog, patch):
         self.patch, self.servers = patch, {}
         self.chance = {part: random.Random(f"{seed} {part}") for part in _PARTS.values()}
         self.journals = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="chamvi-chaos-")))
-        self.journal = worker.Journal(self.journals)
+        self.journal = Journal(self.journals)
         stack.callback(os.close, self.journal.file)
         self.stack = stack.enter_context(ExitStack())  # for the servers, so that they outlast the workers
         self.primary = self._add_server(Postgres(_SETTINGS))
@@ -57,9 +60,9 @@ class Cluster:
         migrate_store(engine)
         engine.dispose()
         self.proxy = stack.enter_context(Proxy(self.primary))
-        self.intake, self.workers = context.RawValue("b", True), {}
+        self.backlog, self.workers = context.RawValue("i", backlog), {}
         self.switches = {
-            kind: worker.Switches(self.intake, context.RawValue("d"), context.RawValue("b"))
+            kind: worker.Switches(self.backlog, context.RawValue("d"), context.RawValue("b"))
             for kind in worker.KINDS
         }
         stack.callback(self.stop_workers)
@@ -87,8 +90,8 @@ class Cluster:
         wait_until(lambda: time.sleep(0.1) or self.runs("status = 'completed'") >= goal)
 
     def drain(self):
-        self.intake.value = False
-        wait_until(lambda: time.sleep(0.1) or not self.runs("status <> 'completed'"))
+        self.backlog.value = 0
+        wait_until(lambda: time.sleep(0.1) or not self.runs(_UNFINISHED))
         self.stop_workers()
 
     def stop_workers(self):
@@ -105,18 +108,13 @@ class Cluster:
             time.sleep(_LEASE * self.chance["worker"].uniform(1.2, 2))
 
     def freeze_in_turn(self):
-        """The worker holds its chat's lock, and stays frozen until the others have finished its runs."""
-        kind = self.chance["worker"].choice([kind for kind in worker.KINDS if kind.endswith("observed")])
-        trap = self.switches[kind].trap
-        trap.value = True
-        wait_until(lambda: not trap.value)
-        with self._frozen(kind):
-            held = self.value(
-                "SELECT quote_literal(ARRAY(SELECT id FROM chamvi_runs WHERE status = 'running'))"
-            )
-            wait_until(
-                lambda: time.sleep(0.1) or not self.runs(f"status <> 'completed' AND id = ANY({held})")
-            )
+        """The worker holds its chat's lock."""
+        kinds = [kind for kind in worker.KINDS if kind.endswith("observed")]
+        self._trap(self.chance["worker"].choice(kinds), Trap.IN_TURN, _UNFINISHED)
+
+    def freeze_before_write(self):
+        """The worker is on a thread, so no heartbeat can stop the write that it is about to send."""
+        self._trap("sync", Trap.BEFORE_WRITE, f"{_UNFINISHED} AND agent = 'scribe'")
 
     def skew(self):
         """The clock stays wrong, also when its worker is restarted."""
@@ -166,6 +164,17 @@ class Cluster:
         self.servers.pop(old).close()
         self._add_standby()
 
+    def _trap(self, kind, where, runs):
+        """Freezes the worker there, until the others have finished those runs, its own among them."""
+        trap = self.switches[kind].trap
+        trap.value = where
+        wait_until(lambda: trap.value == Trap.SPRUNG)
+        with self._frozen(kind):
+            held = self.value(f"SELECT quote_literal(ARRAY(SELECT id FROM chamvi_runs WHERE {runs}))")
+            wait_until(lambda: time.sleep(0.1) or not self.runs(f"{_UNFINISHED} AND id = ANY({held})"))
+            trap.value = Trap.OPENED
+        wait_until(lambda: trap.value == Trap.NONE)
+
     @contextmanager
     def _frozen(self, kind):
         pid, since = self.workers[kind].pid, time.monotonic()
@@ -209,14 +218,15 @@ def hands(faults, chance):
         yield first, *second
 
 
-def run_chaos(runs, seed, *, faults=FAULTS, pace=20, patch=None, report=lambda fault, runs: None):
+def run_chaos(runs, seed, *, faults=FAULTS, pace=20, backlog=30, patch=None, report=lambda fault, runs: None):
     """Deals the faults in rounds, `pace` completed runs apart, until there are `runs` runs.
 
-    Each worker calls `patch` first. The seed fixes the faults and their victims, but not the timing.
+    Deliveries keep about `backlog` runs unfinished. Each worker calls `patch` first. The seed fixes the
+    faults and their victims, but not the timing.
     """
     dealt, chance = Counter(), random.Random(seed)
     with ExitStack() as stack:
-        cluster = Cluster(stack, seed, patch)
+        cluster = Cluster(stack, seed, backlog, patch)
         while not dealt or cluster.runs() < runs:
             for hand in hands(faults, chance):
                 cluster.await_progress(pace)
