@@ -1,121 +1,77 @@
-"""A FastAPI service that answers webhooks in the background.
+"""A support desk. Run it with: DATABASE_URL=... uvicorn --app-dir docs/examples fastapi_service:app"""
 
-DATABASE_URL=postgresql://... uvicorn --app-dir docs/examples --factory fastapi_service:create_app
-"""
-
-import asyncio
-import logging
 import os
-import socket
-import uuid
 from contextlib import asynccontextmanager, suppress
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
+from typing import Annotated
 
-from fastapi import FastAPI, HTTPException
-from pydantic import BaseModel
+from fastapi import Body, Depends, FastAPI, Header, Query, responses, sse
 
-from chamvi_store_db import Run, RunError, Trigger, ValidationError
-from chamvi_store_db.asyncio import create_database_store, create_store_engine, migrate_store
+from chamvi_store_db import InvalidRunStateError, NotFoundError, Run, ValidationError
+from chamvi_store_db.asyncio import Worker, create_database_store, create_store_engine, migrate_store
 
-AGENT = "support"
-LEASE = timedelta(seconds=60)
-MAX_ATTEMPTS = 5
-log = logging.getLogger("service")
-
-
-class Event(BaseModel):
-    id: str
-    text: str
+engine = create_store_engine(os.environ["DATABASE_URL"])
+store = create_database_store(engine)
+worker = Worker(store, concurrency=200)
 
 
-async def scripted_model(text):
-    return f"You said: {text}"
+async def model(prompt):
+    return f"<{prompt}>"  # call yours here
 
 
-async def work(store, model, backoff):
-    """Answers one run, if one is due. That takes at most half the lease, so it needs no heartbeat."""
-    for run in await store.queue.claim_next(socket.gethostname(), LEASE, agent=AGENT):
-        if run.cancel_requested:
-            await store.queue.finish(run, "cancelled")
-        elif run.attempts > MAX_ATTEMPTS:
-            error = RunError("too_many_attempts", f"{MAX_ATTEMPTS} attempts gave no answer")
-            await store.queue.finish(run, "failed", error=error)
-        else:
-            try:
-                async with asyncio.timeout(LEASE.total_seconds() / 2):
-                    answer = await model(run.trigger.payload)
-            except Exception:
-                log.exception("run %s failed, and is tried again", run.id)
-                await store.queue.release(run, delay=backoff * 2 ** (run.attempts - 1))
-            else:
-                await store.queue.finish(run, "completed", output=answer)
-        return True
-    return False
+@worker.agent()
+async def support(job, text):
+    topic = await job.step("triage", model, f"Topic of {text}", kind="llm")
+    draft = await job.call("research", topic)
+    return draft if await job.ask("Send this reply?", body=draft, options=["yes", "no"]) == "yes" else None
 
 
-async def purge(store):
-    """Safe on every replica at once."""
-    await store.purge_expired()
-    await store.retention.purge_finished(datetime.now(UTC) - timedelta(days=30), agent=AGENT)
+@worker.agent()
+async def research(job, topic):
+    return await job.step("draft", model, f"Reply on {topic}", kind="llm")
 
 
-async def repeat(chore, pause, stopping):
-    """Does the chore until `stopping` is set, with a pause unless it returns True."""
-    while not stopping.is_set():
-        try:
-            if await chore():
-                continue
-        except Exception:  # the database is away, or another replica took the run over
-            log.exception("a background task failed, and goes on")
-        with suppress(TimeoutError):
-            await asyncio.wait_for(stopping.wait(), pause.total_seconds())
+@worker.agent(cron="30 2 * * *")
+async def nightly(job, tick):
+    for agent in ("support", "research", "nightly"):
+        await store.retention.purge_finished(datetime.fromisoformat(tick) - timedelta(days=30), agent=agent)
 
 
-def create_app(model=scripted_model, poll=timedelta(seconds=1), purge_every=timedelta(hours=1)):
-    engine = create_store_engine(os.environ["DATABASE_URL"])
-    store = create_database_store(engine)
+@asynccontextmanager
+async def lifespan(app):
+    await migrate_store(engine)
+    async with worker:
+        yield
+    await engine.dispose()
 
-    @asynccontextmanager
-    async def lifespan(app):
-        stopping = asyncio.Event()
-        try:
-            await migrate_store(engine)
-            async with asyncio.TaskGroup() as tasks:  # which waits for the run in hand
-                tasks.create_task(repeat(lambda: work(store, model, backoff=5 * poll), poll, stopping))
-                tasks.create_task(repeat(lambda: purge(store), purge_every, stopping))
-                yield
-                stopping.set()
-        finally:
-            await engine.dispose()
 
-    app = FastAPI(lifespan=lifespan)
+app = FastAPI(lifespan=lifespan)
+for kind, code in {NotFoundError: 404, InvalidRunStateError: 409, ValidationError: 422}.items():
+    app.add_exception_handler(kind, lambda _, error, code=code: responses.JSONResponse(str(error), code))
+Text, Found = Annotated[str, Body()], Annotated[Run, Depends(store.runs.find_one_or_fail)]
 
-    @app.post("/webhook", status_code=202)
-    async def webhook(event: Event):
-        now = datetime.now(UTC)
-        trigger = Trigger(
-            id=event.id,
-            agent=AGENT,
-            trigger="message",
-            channel="webhook",
-            payload=event.text,
-            received_at=now,
-            idempotency_key=event.id,
-        )
-        run = Run(
-            id=uuid.uuid4().hex, agent=AGENT, status="queued", trigger=trigger, created_at=now, updated_at=now
-        )
-        try:
-            claim = await store.queue.enqueue(run)
-        except ValidationError as error:  # such as an id that is too long
-            raise HTTPException(422, str(error)) from None
-        return {"run_id": claim.run_id, "duplicate": not claim.created}
 
-    @app.get("/runs/{run_id}")
-    async def read_run(run_id: str):
-        run = await store.runs.find_one(run_id)
-        if run is None:
-            raise HTTPException(404, "no such run")
-        return {"status": run.status, "output": run.output}
+@app.post("/webhook", status_code=202)
+async def webhook(id: Annotated[str | int, Body()], text: Text, urgent: Annotated[bool, Body()] = False):
+    submitted = await store.queue.submit("support", text, key=id, priority=10 if urgent else 0)
+    return {"run_id": submitted.run_id, "duplicate": not submitted.created}
 
-    return app
+
+@app.get("/runs/{run_id}")
+async def read(run_id: str, wait: Annotated[float, Query(ge=0, le=300)] = 0):
+    with suppress(TimeoutError):
+        await store.queue.wait(run_id, timeout=timedelta(seconds=wait))
+    run = await store.runs.find_one_or_fail(run_id)
+    return {"status": run.status, "question": run.waiting, "output": run.output, "error": run.error}
+
+
+@app.post("/runs/{run_id}/answer", status_code=204)
+async def approve(run_id: str, approval_id: Text, answer: Text):
+    await store.queue.resume(run_id, approval_id, answer)
+
+
+@app.get("/runs/{id}/events", response_class=sse.EventSourceResponse)
+async def events(run: Found, last_event_id: Annotated[int, Header(ge=0, lt=2**31)] = 0):
+    async for step in store.steps.follow(run.id, after=last_event_id):
+        last_event_id += 1
+        yield sse.ServerSentEvent(id=str(last_event_id), data={"step": step.name, "output": step.output})
