@@ -3,15 +3,14 @@
 Try it with `python docs/examples/chat_bot.py`. That uses the memory store, so it needs no server.
 """
 
+import logging
 import re
 import time
-import uuid
-from dataclasses import asdict
 
 import chamvi_store_db as db
-from chamvi_store_db.demo.worker import Did, Done, Worker  # or your copy of it
 
 AGENT = "chat-bot"
+PART = 16_000  # characters in one message, which then fits the journal in any language
 
 
 def identity(chat):
@@ -21,92 +20,65 @@ def identity(chat):
 class ChatBot:
     """`model(messages)` gives `{"text": ..., "notes": {...}}`, and `send(address, text, key)` delivers."""
 
-    def __init__(self, store, model, send, clock=db.system_clock):
-        self.store, self.chats = store, store.conversations
-        self.model, self.send, self.clock = model, send, clock
-
-    def worker(self, **options):
-        return Worker(self.store, {AGENT: self.step}, notify=self.settle, clock=self.clock, **options)
+    def __init__(self, store, model, send, **options):
+        self.store, self.chats, self.model, self.send = store, store.conversations, model, send
+        self.worker = db.Worker(store, notify=self.settle, **options)
+        self.worker.agent(AGENT)(self.answer)
 
     def receive(self, chat, message_id, text):
         """Queues a run for the message, unless it was delivered before. Returns the run's id."""
-        scope, now = self.chats.resolve(identity(chat)), self.clock.now()
-        run = db.Run(
-            id=uuid.uuid4().hex,
-            agent=AGENT,
-            status="queued",
-            trigger=db.Trigger(
-                id=message_id, agent=AGENT, trigger="message", channel="chat", payload=None, received_at=now
-            ),
-            address=chat,
-            conversation=db.ConversationBinding(scope, text),  # which lets erasure find the run
-            concurrency_key=db.run_concurrency_key(scope),  # one chat's messages are answered in order
-            created_at=now,
-            updated_at=now,
-        )
-        # Many chat services number messages within each chat, so the chat is the key's scope.
-        return self.store.queue.enqueue(run, scope=scope.id, key=message_id).run_id
+        text = text or ""  # a photo may have no caption
+        if len(text.encode()) > db.DEFAULT_LIMITS.max_item_bytes:
+            raise ValueError(f"a message holds at most {db.DEFAULT_LIMITS.max_item_bytes:,} bytes")
+        scope = self.chats.resolve(identity(chat))
+        binding = db.ConversationBinding(scope, text)  # which lets erasure find the run
+        line = db.run_concurrency_key(scope)  # one chat's messages are answered in order
+        submit = self.store.queue.submit
+        return submit(AGENT, key=message_id, address=chat, conversation=binding, concurrency_key=line).run_id
 
-    def step(self, job):
-        """The reply is stored before it is sent, so that a retry sends the same words."""
-        turn = self.begin(job.run)
-        if turn.kind == "stale":  # the chat was cleared after this message came
-            return Done()
-        if not job.messages:
-            question = {"role": "user", "content": job.run.conversation.text}
-            return Did("llm", self.model([*turn.snapshot.messages, question]))
-        reply = job.messages[0]
-        for key, text in reply["notes"].items():
-            self.remember(job, key, text)
-        self.reply(job, reply["text"])
-        return Done(reply["text"])
-
-    def begin(self, run):
-        """A retry gets the same snapshot."""
-        scope, text = run.conversation.scope, run.conversation.text
-        turn = self.chats.begin_turn(scope, run.id, text)
+    def answer(self, job, payload):
+        run, scope, said = job.run, job.run.conversation.scope, job.run.conversation.text
+        turn = self.chats.begin_turn(scope, run.id, said)  # in no step, so that a retried run begins again
         if turn.kind == "busy":  # its owner ended without a worker, or that worker died before `settle`
             self.settle(self.store.runs.find_one_or_fail(turn.run_id))
-            turn = self.chats.begin_turn(scope, run.id, text)
+            turn = self.chats.begin_turn(scope, run.id, said)
         if turn.kind == "busy":
             raise RuntimeError(f"run {turn.run_id} still has the turn")  # the worker backs off
-        return turn
+        if turn.kind == "stale":  # the chat was cleared after this message came
+            return None
+        messages = [*turn.snapshot.messages, {"role": "user", "content": said}]
+        reply = job.step("think", self.model, messages, kind="llm")
+        for key, note in reply["notes"].items():
+            self.remember(run, key, note)
+        text = (reply["text"] or "").strip()
+        for start in range(0, len(text), PART):
+            self.reply(job, f"reply:{run.id}:{start}", text[start : start + PART])
+        return text
 
-    def remember(self, job, key, text):
-        source = db.NoteSource(run_id=job.run.id, tool_call_id=f"note:{key}", step_index=job.index)
-        note = db.SetNote(
-            id=db.operation_id(source),
-            input_hash=db.input_hash(key, text=text),
-            source=source,
-            key=key,
-            text=text,
-        )
-        self.chats.apply_note(job.run.conversation.scope, note)
+    def remember(self, run, key, text):
+        source = db.NoteSource(run_id=run.id, tool_call_id=f"note:{key}", step_index=0)
+        try:
+            ids = {"id": db.operation_id(source), "input_hash": db.input_hash(key, text=text)}
+            self.chats.apply_note(
+                run.conversation.scope, db.SetNote(source=source, key=key, text=text, **ids)
+            )
+        except db.ValidationError as error:  # it is too long, or one too many
+            logging.warning("run %s answers without keeping a note: %s", run.id, error)
 
-    def reply(self, job, text):
-        scope, key = job.run.conversation.scope, job.effect_key("reply")
-        item_id, target = db.reply_item_id(key), db.EmitTarget("chat", job.run.address)
+    def reply(self, job, item_id, text):
+        def deliver():
+            self.send(job.run.address, text, job.step_key)
+            return item_id
 
-        def deliver(key):
-            self.send(target.address, text, key)
-            return asdict(target)
-
-        self.chats.prepare_emit(
-            scope, item_id=item_id, run_id=job.run.id, text=text, effect_key=key, target=target
-        )
-        job.once("reply", deliver)
-        self.chats.confirm_emit(scope, item_id)
+        self.chats.prepare_emit(job.run.conversation.scope, item_id=item_id, run_id=job.run.id, text=text)
+        job.step("send", deliver)
+        self.chats.confirm_emit(job.run.conversation.scope, item_id)
 
     def settle(self, run):
-        """Ends a finished run's turn. An unconfirmed reply counts as sent if its effect was recorded."""
-        if run.status in db.TERMINAL:
-            scope = run.conversation.scope
-            sent = [
-                item.id
-                for item in self.chats.pending_emits(scope, run.id)
-                if self.store.effects.find_one(item.effect_key) == db.Effect(asdict(item.target))
-            ]
-            self.chats.end_turn(scope, run.id, confirmed_emit_ids=sent)
+        """Ends the turn of a run that is over. An unconfirmed reply counts as sent if its step is stored."""
+        if run.status in (*db.TERMINAL, "queued"):  # a queued one has ended, and been retried
+            sent = [s.output for s in self.store.steps.find(run.id) if s.name == "send" and not s.error]
+            self.chats.end_turn(run.conversation.scope, run.id, confirmed_emit_ids=sent)
 
     def erase(self, chat, patience=60):
         """Cancels the chat's unfinished runs, then erases it. Returns how many runs went with it."""
@@ -129,19 +101,11 @@ def scripted_model(messages):
     return {"text": f"You live in {known[1]}." if known else "I do not know.", "notes": {}}
 
 
-def converse(store):
-    bot = ChatBot(store, scripted_model, send=lambda address, text, key: print(f"bot:  {text}"))
-
-    def say(text):
-        print(f"user: {text}")
-        bot.receive("room-1", uuid.uuid4().hex, text)
-        bot.worker().work_once()
-
-    say("I live in Lisbon.")
-    say("Where do I live?")
-    print(f"(erased the chat and its {bot.erase('room-1')} runs)")
-    say("Where do I live?")
-
-
 if __name__ == "__main__":
-    converse(db.create_memory_store())
+    bot = ChatBot(db.create_memory_store(), scripted_model, lambda address, text, key: print(f"bot:  {text}"))
+    for number, text in enumerate(["I live in Lisbon.", "Where do I live?", "Where do I live?"]):
+        if number == 2:
+            print(f"(erased the chat and its {bot.erase('room-1')} runs)")
+        print(f"user: {text}")
+        bot.receive("room-1", number, text)
+        bot.worker.run_until_idle()

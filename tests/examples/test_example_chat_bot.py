@@ -1,19 +1,20 @@
 """docs/examples/chat_bot.py."""
 
 import runpy
+import threading
 from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
 
 from chamvi_store_db import InvalidRunStateError
-from tests.examples.test_example_worker import LEASE, Killed
 from tests.support.operators import ROOT
 from tests.support.tour import Watched
 
 PATH = ROOT / "docs/examples/chat_bot.py"
 example = SimpleNamespace(**runpy.run_path(PATH))
 TELL, ASK = "I live in Lisbon.", "Where do I live?"
+LEASE = timedelta(seconds=30)
 
 
 @pytest.fixture
@@ -22,10 +23,8 @@ def sent():
 
 
 @pytest.fixture
-def make_bot(clock, sent):
-    return lambda store: example.ChatBot(
-        store, example.scripted_model, lambda *call: sent.append(call), clock
-    )
+def make_bot(sent):
+    return lambda store: example.ChatBot(store, example.scripted_model, lambda *call: sent.append(call))
 
 
 @pytest.fixture
@@ -36,15 +35,22 @@ def bot(make_bot, any_store):
 @pytest.fixture
 def crash(make_bot, any_store, clock):
     def crash(before):
-        """A worker takes a run and dies just before that call to the store."""
+        """A worker takes a run and dies just before that call, or before it stores the step of that name."""
+        dead = threading.Event()
 
         def around(name, call):
-            if name == before:
-                raise Killed
-            return call()
+            if before in (name, *(step.name for step in call.keywords.get("steps", ()))):
+                dead.set()
+                doomed.worker.stop()
+            if not dead.is_set() or name == "clock.now":
+                return call()
+            if name == "queue.claim_next":
+                return []
+            raise InvalidRunStateError("nothing more reaches the store")
 
-        with pytest.raises(Killed):
-            make_bot(Watched(any_store, around)).worker().work_once()
+        doomed = make_bot(Watched(any_store, around))
+        doomed.worker.run_until_idle()
+        assert dead.is_set()
         clock.advance(LEASE)
 
     return crash
@@ -52,10 +58,13 @@ def crash(make_bot, any_store, clock):
 
 def say(bot, *texts, chat="room"):
     for text in texts:
-        bot.clock.advance(timedelta(seconds=1))
-        bot.receive(chat, bot.clock.now().isoformat(), text)
-    while bot.worker().work_once():
-        pass
+        bot.store.clock.advance(timedelta(seconds=1))
+        bot.receive(chat, bot.store.clock.now().isoformat(), text)
+    bot.worker.run_until_idle()
+
+
+def statuses(bot):
+    return [run.status for run in bot.store.runs.find().data]
 
 
 def items(bot):
@@ -93,7 +102,8 @@ def test_a_message_id_is_a_duplicate_only_in_its_own_chat(bot):
 @pytest.mark.parametrize(
     "before",
     [
-        "queue.record_progress",
+        "think",
+        "conversations.apply_note",
         "conversations.prepare_emit",
         "conversations.confirm_emit",
         "queue.finish",
@@ -110,15 +120,13 @@ def test_after_a_crash_the_reply_is_sent_once_and_the_chat_goes_on(bot, crash, s
 
 def test_a_reply_whose_sending_was_not_recorded_is_sent_again_under_the_same_key(bot, crash, sent):
     bot.receive("room", "1", TELL)
-    crash("effects.insert")
+    crash("send")
     say(bot)
     assert sent == [sent[0]] * 2
     assert items(bot) == [(TELL, "sent"), ("Noted.", "sent")]
 
 
-@pytest.mark.parametrize(
-    ("before", "status"), [("conversations.confirm_emit", "sent"), ("effects.insert", "unknown")]
-)
+@pytest.mark.parametrize(("before", "status"), [("conversations.confirm_emit", "sent"), ("send", "unknown")])
 def test_the_next_message_settles_the_reply_of_a_run_that_was_cancelled(bot, crash, before, status):
     run_id = bot.receive("room", "1", TELL)
     crash(before)
@@ -134,9 +142,87 @@ def test_a_message_from_before_a_reset_gets_no_reply(bot, sent):
     assert (bot.store.runs.find_one(run_id).status, sent, items(bot)) == ("completed", [], [])
 
 
-def test_a_message_that_is_too_long_fails_and_does_not_block_the_chat(bot, sent):
-    say(bot, "x" * 70_000, ASK)
-    assert (bot.store.runs.find(status="failed").total, texts(sent)) == (1, ["I do not know."])
+def test_a_message_that_can_never_be_stored_is_refused_at_intake(bot, sent):
+    for text, cause in (("é" * 32_769, "at most 65,536 bytes"), ("a\0b", "NUL")):
+        with pytest.raises(ValueError, match=cause):
+            bot.receive("room", "1", text)
+    say(bot, ASK)
+    assert (statuses(bot), texts(sent)) == (["completed"], ["I do not know."])
+
+
+@pytest.mark.parametrize("caption", [None, ""])
+def test_a_photo_with_no_caption_is_answered(bot, sent, caption):
+    say(bot, caption, TELL)
+    assert texts(sent) == ["I do not know.", "Noted."]
+
+
+@pytest.mark.parametrize("size", [20_000, 65_536])
+def test_a_long_paste_is_answered(bot, sent, size):
+    say(bot, TELL.ljust(size, "x"), ASK)
+    assert texts(sent) == ["Noted.", "You live in Lisbon."]
+
+
+@pytest.mark.parametrize(
+    ("notes", "kept"),
+    [({"long": "x" * 2049, "short": "x"}, 1), ({f"note {n}": "x" for n in range(101)}, 100)],
+    ids=["too long", "the 101st"],
+)
+def test_a_note_that_is_refused_does_not_cost_the_reply(bot, sent, caplog, notes, kept):
+    bot.model = lambda messages: {"text": "Noted.", "notes": notes}
+    say(bot, TELL)
+    assert (statuses(bot), texts(sent)) == (["completed"], ["Noted."])
+    assert bot.chats.find_notes(bot.chats.resolve(example.identity("room")), limit=1).total == kept
+    assert caplog.text.count("without keeping a note") == 1
+
+
+def test_integer_ids_work(bot, sent):
+    assert bot.receive(-100, 7, TELL) == bot.receive(-100, 7, TELL)
+    say(bot)
+    assert [call[:2] for call in sent] == [("-100", "Noted.")]
+
+
+@pytest.mark.parametrize("empty", ["", None, " \n"])
+def test_an_empty_reply_completes_the_run_and_sends_nothing(bot, sent, empty):
+    bot.model = lambda messages: {"text": empty, "notes": {}}
+    say(bot, TELL)
+    assert (statuses(bot), sent, items(bot)) == (["completed"], [], [(TELL, "sent")])
+
+
+def test_a_long_reply_is_sent_in_parts(bot, sent):
+    bot.model = lambda messages: {"text": "🙂" * 20_000, "notes": {}}
+    say(bot, TELL)
+    assert (texts(sent), len({key for *_, key in sent})) == (["🙂" * 16_000, "🙂" * 4_000], 2)
+
+
+def test_a_run_that_failed_while_the_chat_service_was_down_sends_its_stored_reply_when_retried(
+    bot, clock, sent
+):
+    def refuse(*call):
+        raise ConnectionError
+
+    send, bot.send = bot.send, refuse
+    run_id = bot.receive("room", "1", TELL)
+    for _ in range(10):
+        say(bot)
+        clock.advance(timedelta(hours=1))
+    assert (statuses(bot), items(bot)) == (["failed"], [(TELL, "sent"), ("Noted.", "unknown")])
+
+    bot.send, bot.model = send, lambda messages: {"text": "Other words.", "notes": {}}
+    bot.store.queue.retry(run_id)
+    say(bot)
+    assert (statuses(bot), texts(sent)) == (["completed"], ["Noted."])
+    assert items(bot) == [(TELL, "sent"), ("Noted.", "sent")]
+
+
+def test_a_retried_run_that_still_holds_the_turn_does_not_block_the_message_ahead_of_it(bot, crash, sent):
+    run_id = bot.receive("room", "1", TELL)
+    crash("conversations.prepare_emit")
+    bot.store.queue.cancel(run_id)
+    bot.receive("room", "2", ASK)
+    bot.store.clock.advance(timedelta(seconds=1))
+    bot.store.queue.retry(run_id)
+    say(bot)
+    assert (statuses(bot), texts(sent)) == (["completed"] * 2, ["You live in Lisbon.", "Noted."])
 
 
 def test_erasing_cancels_unfinished_runs_and_spares_other_chats(bot, crash, sent):
@@ -147,7 +233,6 @@ def test_erasing_cancels_unfinished_runs_and_spares_other_chats(bot, crash, sent
     crash("conversations.confirm_emit")
     assert bot.erase("room") == 3
     assert [run.address for run in bot.store.runs.find().data] == ["other"]
-    assert [address for address, _, key in sent if bot.store.effects.find_one(key)] == ["other"]
     for chat in ("room", "other"):
         say(bot, ASK, chat=chat)
     assert texts(sent)[-2:] == ["I do not know.", "You live in Lisbon."]
