@@ -15,7 +15,7 @@ def run_demo(url: str | None, say: Callable[[str], None]) -> dict[str, Any]:
 
     With no `url` it starts a throwaway server. Either way it touches only a new schema, which it drops.
     """
-    # Imported here, so that importing the worker loads none of this.
+    # Imported here, so that a worker's process loads none of this.
     from chamvi_store_db.demo.agent import connect
     from chamvi_store_db.demo.story import Story
 

@@ -1,4 +1,4 @@
-"""The demo's agent, with a scripted model. Run as a module, it is one of the demo's worker processes."""
+"""The README's agent, with a scripted shop, bank and model. As a module, it is one of the demo's workers."""
 
 import json
 import os
@@ -10,69 +10,76 @@ from typing import Any, Final
 
 from sqlalchemy import Engine
 
-from chamvi_store_db import Artifact, Usage, create_database_store, create_store_engine
-from chamvi_store_db.demo.worker import Ask, Did, Done, Job, Worker
+from chamvi_store_db import (
+    Artifact,
+    Job,
+    Run,
+    Usage,
+    Worker,
+    create_database_store,
+    create_store_engine,
+    current_job,
+)
 
 AGENT: Final = "support"
 LEASE: Final = timedelta(seconds=1)
 DOOMED: Final = "worker-1"
-"""It stalls at the worst moment, between paying and storing that step, and is killed there."""
-
-_SCRIPT: Final = [
-    ("I will look the order up.", "find_order"),
-    ("It qualifies for a refund.", "refund"),
-    ("Your 42.00 EUR are on their way.", None),
-]
+"""Its model never answers, so it is killed after the refund and before the reply."""
 
 
 def connect(url: str) -> Engine:
     return create_store_engine(url, connect_args={"prepare_threshold": None})  # so that any pooler works
 
 
-def support(job: Job) -> Did | Ask | Done:
-    match job.messages[-1] if job.messages else None:
-        case {"role": "assistant", "tool": None, "content": answer}:
-            return Done(answer)
-        case {"role": "assistant", "tool": "find_order"}:
-            return _used(job, "find_order", "2 mugs, 42.00 EUR, delivered")
-        case {"role": "assistant", "tool": "refund"}:
-            return Ask("Refund 42.00 EUR?", "refund", f"call-{job.index}", timeout=timedelta(hours=1))
-        case {"role": "approval", "answer": "yes"}:
-            return _refund(job)
-        case {"role": "approval"}:
-            return Done("The refund was not approved.")
-    text, tool = _SCRIPT[sum(message["role"] == "assistant" for message in job.messages)]
-    message = {"role": "assistant", "content": text, "tool": tool, "by": job.worker.name}
-    words_read = len(json.dumps([job.run.trigger.payload, job.messages]).split())
-    return Did("llm", message, usage=Usage(words_read, len(text.split())))
+def support(job: Job, ticket: dict[str, int]) -> Any:
+    order = job.step("find order", find_order, ticket["order"])
+    if job.ask(f"Refund {order['total']} EUR?", options=["yes", "no"]) != "yes":
+        return "Declined"
+    payment = job.step("refund", lambda: pay(order, idempotency_key=job.step_key))
+    return job.step("reply", write_reply, payment, kind="llm")
 
 
-def _used(job: Job, tool: str, result: str) -> Did:
-    return Did("tool", {"role": "tool", "content": result, "by": job.worker.name}, tool)
+def find_order(number: int) -> dict[str, int]:
+    _log_call("find order")
+    return {"number": number, "total": 42}
 
 
-def _refund(job: Job) -> Did:
-    def pay(key: str) -> Any:
-        """Stands in for a bank that does not deduplicate: each call adds a payment to its ledger."""
-        payment = {"id": f"pay-{uuid.uuid4().hex[:6]}", "amount": "42.00 EUR", "by": job.worker.name}
-        job.store.state.upsert_document("bank", "payments", payment["id"], payment)
-        return payment
-
-    payment = job.once("refund", pay)
-    if job.worker.name == DOOMED:
-        threading.Event().wait()
-    text = f"Refunded {payment['amount']} as {payment['id']}"
+def pay(order: dict[str, int], idempotency_key: str) -> str:
+    """This bank ignores the key, so a second call would show as a second payment."""
+    job, id = current_job(), f"pay-{uuid.uuid4().hex[:6]}"
+    _log_call("refund", id=id, amount=f"{order['total']} EUR")
+    text = f"Refunded {order['total']} EUR as {id}".encode()
     receipt = Artifact(
-        id=f"{job.run.id}-receipt",
+        id=f"{id}-receipt",
         run_id=job.run.id,
         agent=AGENT,
         media_type="text/plain",
         filename="receipt.txt",
-        size=len(text.encode()),
-        created_at=job.worker.clock.now(),
+        size=len(text),
+        created_at=job.store.clock.now(),
     )
-    job.store.artifacts.save(receipt, text.encode())
-    return _used(job, "refund", text)
+    job.store.artifacts.save(receipt, text)
+    return id
+
+
+def write_reply(payment: str) -> str:
+    job, text = current_job(), f"Your refund {payment} is on its way."
+    _log_call("reply")
+    if worker_of(job.run) == DOOMED:
+        threading.Event().wait()
+    job.add_usage(Usage(len(payment.split()), len(text.split())))
+    return text
+
+
+def worker_of(run: Run) -> str:
+    return run.claim.owner.partition("#")[0] if run.claim else "nobody"
+
+
+def _log_call(step: str, **facts: str) -> None:
+    """The outside world's own record of each call, whether or not its step is then stored."""
+    job = current_job()
+    call = {**facts, "by": worker_of(job.run)}
+    job.store.state.upsert_document("world", step, f"{call['by']} {uuid.uuid4()}", call)
 
 
 def _exit_with_parent() -> None:
@@ -87,7 +94,9 @@ def main() -> None:
         url, schema, name = json.loads(line)
         threading.Thread(target=_exit_with_parent, daemon=True).start()
         store = create_database_store(connect(url), schema=schema)
-        Worker(store, {AGENT: support}, name=name, lease=LEASE, poll=timedelta(milliseconds=50)).serve()
+        worker = Worker(store, name=name, lease=LEASE)
+        worker.agent(AGENT)(support)
+        worker.run()
 
 
 if __name__ == "__main__":

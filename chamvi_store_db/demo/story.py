@@ -11,8 +11,8 @@ from typing import Any, Final, TypeVar
 
 from sqlalchemy import Engine
 
-from chamvi_store_db import Run, Trigger, create_database_store, migrate_store
-from chamvi_store_db.demo.agent import AGENT, DOOMED, LEASE
+from chamvi_store_db import Run, Step, create_database_store, migrate_store
+from chamvi_store_db.demo.agent import AGENT, DOOMED, LEASE, worker_of
 
 T = TypeVar("T")
 Process = subprocess.Popen[bytes]
@@ -31,20 +31,6 @@ def _process() -> Iterator[Process]:
         finally:
             process.kill()
             process.wait()
-
-
-def _delivery(run_id: str) -> Run:
-    now = datetime.now(UTC)
-    trigger = Trigger(
-        id="event-1",
-        agent=AGENT,
-        trigger="message",
-        channel="webhook",
-        payload="Both mugs of order 1042 arrived broken.",
-        received_at=now,
-        idempotency_key="event-1",
-    )
-    return Run(id=run_id, agent=AGENT, status="queued", trigger=trigger, created_at=now, updated_at=now)
 
 
 class Story:
@@ -72,56 +58,52 @@ class Story:
         self.note(f"Applied {', '.join(revisions)} in the new schema {self.schema}.")
 
     def take_in(self) -> None:
-        self.heading("2. A webhook delivers one message twice")
+        self.heading("2. A webhook delivers one ticket twice")
         self.facts["deliveries"] = []
         for run_id in (RUN, "run-2"):
-            claim = self.store.queue.enqueue(_delivery(run_id))
+            claim = self.store.queue.submit(AGENT, {"order": 7}, id=run_id, key="ticket-1")
             self.facts["deliveries"].append({"created": claim.created, "run_id": claim.run_id})
             run = self.store.runs.find_one_or_fail(claim.run_id)
             if claim.created:
-                self.note(f'{run.id} is {run.status}: "{run.trigger.payload}"')
+                self.note(f"{run.id} is {run.status}: {json.dumps(run.trigger.payload)}")
             else:
                 self.note(f"The duplicate is refused: {run.trigger.idempotency_key} already has {run.id}.")
 
     def begin(self, worker: Process) -> None:
-        self.heading(f"3. {DOOMED} claims the run (the model is scripted)")
+        self.heading(f"3. {DOOMED} runs the README's agent (shop, bank and model are scripted)")
         self.start(worker, DOOMED)
         waiting = self.watch(worker, lambda: self.run().waiting)
         self.note(f'{RUN} is {self.run().status} for an approval: "{waiting.title}"')
         self.store.queue.resume(RUN, waiting.approval_id, "yes")
-        effect = self.watch(worker, lambda: self.store.effects.find_one(f"{RUN}:{self.steps_shown}:refund"))
-        payment = effect.result
-        self.note(f"{payment['by']} pays {payment['amount']} and records the effect: {payment['id']}.")
+        self.watch(worker, lambda: self.calls("reply") or None)
+        self.note(f"{DOOMED} has paid, and is waiting for the model to write the reply.")
 
     def kill(self, worker: Process) -> None:
-        self.heading(f"4. kill -9 {DOOMED}, after the payment and before its step is stored")
+        self.heading(f"4. kill -9 {DOOMED}")
         worker.kill()
         self.facts["killed_by_signal"] = -worker.wait()
-        run, checkpoint = self.run(), self.store.checkpoints.find_one_or_fail(RUN)
-        self.facts["checkpoint_at_kill"] = checkpoint.step_index
-        owner = run.claim.owner.partition("#")[0] if run.claim else "nobody"
-        self.note(f"{RUN} is still {run.status}, under {owner}'s claim of {LEASE.seconds} s.")
-        self.note(
-            f"Its checkpoint holds {len(checkpoint.messages)} messages, to step {checkpoint.step_index}."
-        )
+        self.facts["steps_at_kill"] = stored = len(self.store.steps.find(RUN))
+        run = self.run()
+        self.note(f"{RUN} is still {run.status}, under {worker_of(run)}'s claim of {LEASE.seconds} s.")
+        self.note(f"{stored} steps are stored.")
 
     def resume(self, worker: Process) -> None:
-        self.heading("5. The claim runs out, and worker-2 resumes from the checkpoint")
+        self.heading("5. The claim runs out, and worker-2 calls the agent from the top")
+        self.note("Each stored step gives its result without running, so nobody is asked or")
+        self.note("paid again.")
         self.start(worker, "worker-2")
         self.watch(worker, lambda: self.run().finished_at)
 
     def read_back(self) -> None:
         self.heading("6. Read it back")
         run, steps = self.run(), self.store.steps.find(RUN)
-        payments = [found.doc for found in self.store.state.find_documents("bank", "payments")]
+        payments = self.calls("refund")
         (artifact,) = self.store.artifacts.find(RUN)
         receipt = (self.store.artifacts.read(artifact.id) or b"").decode()
         self.facts |= {
             "status": run.status,
             "output": run.output,
-            "steps": [
-                {"index": step.index, "kind": step.kind, "by": step.output.get("by")} for step in steps
-            ],
+            "steps": [{"index": step.index, "kind": step.kind, "by": self.author(step)} for step in steps],
             "payments": payments,
             "receipt": receipt,
         }
@@ -150,14 +132,20 @@ class Story:
         while worker.poll() is None and time.monotonic() < give_up:
             found = look()  # first, so that no step that came before it is missed
             for step in self.store.steps.find(RUN)[self.steps_shown :]:
-                by, what = step.output.get("by", "a person"), f"{step.kind} {step.name or ''}"
-                text = step.output.get("content") or step.output["answer"]
-                self.note(f"  step {step.index}  {by}  {what:<15}  {text}")
+                text = step.output if isinstance(step.output, str) else json.dumps(step.output)
+                self.note(f"  step {step.index}  {self.author(step) or 'a person'}  {step.name:<14}  {text}")
                 self.steps_shown += 1
             if found is not None:
                 return found
             time.sleep(0.02)
         raise RuntimeError(f"the demo's worker stopped making progress while {RUN} was {self.run().status}")
+
+    def calls(self, step: str) -> list[Any]:
+        return [found.doc for found in self.store.state.find_documents("world", step)]
+
+    def author(self, step: Step) -> str | None:
+        """The last worker to call the step's function. An answer has none."""
+        return max((call["by"] for call in self.calls(step.name or "")), default=None)
 
     def run(self) -> Run:
         return self.store.runs.find_one_or_fail(RUN)

@@ -1,20 +1,32 @@
 """`chamvi-store demo`, as a process."""
 
+import ast
+import inspect
 import json
 import signal
 
 import pytest
 
-from tests.support.operators import cli, finish, role_url, sql, start, wait_until
+from chamvi_store_db.demo.agent import support
+from tests.examples.test_docs import program
+from tests.support.operators import ROOT, cli, finish, role_url, sql, start, wait_until
 
 CATALOG = "SELECT nspname FROM pg_namespace UNION SELECT relname FROM pg_class ORDER BY 1"
 OTHERS = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
 
 
+def test_the_demo_runs_the_readmes_agent():
+    def body(source):
+        (agent,) = (node for node in ast.parse(source).body if getattr(node, "name", None) == "support")
+        return list(map(ast.dump, agent.body))
+
+    assert body(inspect.getsource(support)) == body(program(ROOT / "README.md"))
+
+
 def test_the_demo_tells_its_story_in_80_columns():
     done = cli("demo")
     assert max(map(len, done.stdout.splitlines())) <= 80
-    for fact in ("duplicate is refused", "kill -9", "step 4  worker-2", "completed", "1, made by worker-1"):
+    for fact in ("duplicate is refused", "kill -9", "step 3  worker-2", "completed", "1, made by worker-1"):
         assert fact in done.stdout
     assert done.stderr == ""
 
@@ -26,8 +38,8 @@ def test_a_second_worker_finishes_the_run_without_paying_again_and_the_database_
     url = role_url(postgres, database_url, "GRANT CREATE ON DATABASE {0} TO {0}")
     facts = json.loads(cli("demo", "--url", url, "--json").stdout)
     assert facts["deliveries"] == [{"created": created, "run_id": "run-1"} for created in (True, False)]
-    assert (facts["killed_by_signal"], facts["checkpoint_at_kill"]) == (signal.SIGKILL, 3)
-    workers = ["worker-1"] * 3 + [None] + ["worker-2"] * 2
+    assert (facts["killed_by_signal"], facts["steps_at_kill"]) == (signal.SIGKILL, 3)
+    workers = ["worker-1", None, "worker-1", "worker-2"]
     assert [(step["index"], step["by"]) for step in facts["steps"]] == list(enumerate(workers))
     (payment,) = facts["payments"]
     assert payment["by"] == "worker-1"

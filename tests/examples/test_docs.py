@@ -75,7 +75,5 @@ def test_a_failing_block_and_a_broken_link_are_noticed(tmp_path):
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("docs/examples/*.*")), ids=lambda path: path.name)
 def test_an_example_is_loaded_by_a_test(example):
-    source = example.resolve().relative_to(ROOT.resolve())  # the worker is a link into the package
-    loads = f'ROOT / "{source}"', f"from {'.'.join(source.with_suffix('').parts)} import"
     tests = "".join(path.read_text() for path in ROOT.glob("tests/examples/test_example_*.py"))
-    assert any(load in tests for load in loads)
+    assert f'ROOT / "{example.relative_to(ROOT)}"' in tests

@@ -1,1 +1,0 @@
-../../chamvi_store_db/demo/worker.py
