@@ -173,9 +173,11 @@ def a_long_stream(store):
     streams, id = store.streams, "stream-5000"
     store.queue.submit("rare")
     (run,) = store.queue.claim_next("worker", TTL, agent="rare")
-    for keys in (["key-1"], ["key-2", "key-3"]):
+    for keys in (["key-1"], ["key-2", "key-3"], [f"key-{n}" for n in range(4, 10)]):
         entries, kept = ([StreamEntry(key + end, b"") for key in keys] for end in "ab")
         streams.write(id, entries, if_absent=kept, delete=keys, requires=dict.fromkeys(keys, ""), fence=run)
+    streams.write(id, delete=["key-10"]), streams.append(id, [b""], fence=run)
+    streams.find_ranges(id, [KeyRange("key-777")] * 6)
     streams.append(id, [b"", b""], fence=run, once="append")
     streams.pop(id, fence=run, once="pop")
     streams.lock(id), streams.find(id, order="desc", limit=5), streams.find(id, prefix="key-777")

@@ -23,11 +23,24 @@ class Draft:
     def __init__(self, serde: SerializerProtocol) -> None:
         self._serde = serde
         self.entries: dict[str, StreamEntry] = {}
-        self.if_absent: list[StreamEntry] = []
+        self.if_absent: dict[str, StreamEntry] = {}
         self.requires: dict[str, str | None] = {}
         self.delete: list[str] = []
         self.lists: dict[str, Items] = {}
         """What is worth remembering once this is stored."""
+
+    @property
+    def size(self) -> int:
+        return sum(len(entry.data) for part in (self.entries, self.if_absent) for entry in part.values())
+
+    def after(self, earlier: "Iterable[Draft]") -> "Draft":
+        """One draft with the effect of those, which hold only entries, and then of this."""
+        whole = Draft(self._serde)
+        whole.requires, whole.delete = self.requires, self.delete
+        for draft in (*earlier, self):
+            whole.entries |= draft.entries
+            whole.if_absent = draft.if_absent | whole.if_absent
+        return whole
 
     def add(self, entry: StreamEntry) -> None:
         self.entries[entry.key] = entry
@@ -43,7 +56,7 @@ class Draft:
             if index < 0:
                 self.add(entry)
             else:
-                self.if_absent.append(entry)
+                self.if_absent[entry.key] = entry
 
     def add_values(
         self, checkpoint: Checkpoint, changed: ChannelVersions, parent: Saved | None, heads: list[Head]
@@ -93,7 +106,7 @@ class Draft:
         link = Link(chain, length + 1, f"{word} {kind}", is_list)
         if base:
             self.requires[link.last_key] = None  # or a fork has extended it
-        self.if_absent.append(StreamEntry(link.last_key, data, link.tag))
+        self.if_absent[link.last_key] = StreamEntry(link.last_key, data, link.tag)
         return link
 
 

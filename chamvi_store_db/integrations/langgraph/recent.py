@@ -58,6 +58,11 @@ class Recent:
             with self._lock:
                 self._heads[thread_id, head.saved.namespace, was_read] = head
 
+    def last_written(self, thread_id: str, namespace: str) -> Saved | None:
+        with self._lock:
+            head = self._heads.get((thread_id, namespace, False))
+        return head.saved if head else None
+
     def take(self, thread_id: str, namespace: str) -> list[Head]:
         """They are the caller's alone, who may extend their lists."""
         with self._lock:

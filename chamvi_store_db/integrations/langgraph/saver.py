@@ -26,6 +26,7 @@ from chamvi_store_db.asyncio import AsyncMemoryStore, AsyncStore
 from chamvi_store_db.errors import invalid
 from chamvi_store_db.integrations.langgraph import history, layout, upkeep
 from chamvi_store_db.integrations.langgraph.recent import Recent
+from chamvi_store_db.integrations.langgraph.rides import Rides
 from chamvi_store_db.integrations.langgraph.thread import CALLER, Caller, Thread
 from chamvi_store_db.limits import Id
 from chamvi_store_db.repositories.store import BuiltInStore
@@ -62,6 +63,7 @@ class ChamviSaver(BaseCheckpointSaver[str]):
         self._is_async = isinstance(store, AsyncStore)
         self._store: BuiltInStore = store._sync if isinstance(store, AsyncStore) else store
         self._recent = Recent()
+        self._rides = Rides()
         self._loops = [_running_loop()]
         """The loop that last used the store. The list shares it with LangGraph's copies of this saver."""
 
@@ -210,7 +212,7 @@ class ChamviSaver(BaseCheckpointSaver[str]):
         return await greenlet_spawn(work, *args)
 
     def _thread(self, id: object, caller: Caller | None = None) -> Thread:
-        return Thread(self._store, self.serde, self._recent, id, caller or Caller(current_job()))
+        return Thread(self._store, self.serde, self._recent, self._rides, id, caller or Caller(current_job()))
 
     def _thread_of(self, config: RunnableConfig) -> Thread:
         if (id := config.get("configurable", {}).get("thread_id")) is None:

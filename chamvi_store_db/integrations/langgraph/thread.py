@@ -13,6 +13,7 @@ from chamvi_store_db.integrations.langgraph import layout
 from chamvi_store_db.integrations.langgraph.draft import Draft
 from chamvi_store_db.integrations.langgraph.layout import Link, Saved, Value, Write
 from chamvi_store_db.integrations.langgraph.recent import Head, Items, Recent
+from chamvi_store_db.integrations.langgraph.rides import Rides
 from chamvi_store_db.records.runs import Order
 from chamvi_store_db.records.streams import KeyRange, StreamEntry
 from chamvi_store_db.repositories.store import BuiltInStore
@@ -20,6 +21,8 @@ from chamvi_store_db.repositories.store import BuiltInStore
 T = TypeVar("T")
 Chains = dict[str, list[StreamEntry]]
 
+DELTAS: Final = "counters_since_delta_snapshot"
+"""In the metadata, this has each `DeltaChannel` that the checkpoint holds no value of."""
 _LONGEST_ID: Final = limits.STREAM - len(layout.STREAM_PREFIX)
 
 
@@ -59,11 +62,18 @@ def is_same_store(one: BuiltInStore, other: Any) -> bool:
 
 class Thread:
     def __init__(
-        self, store: BuiltInStore, serde: SerializerProtocol, recent: Recent, id: object, caller: Caller
+        self,
+        store: BuiltInStore,
+        serde: SerializerProtocol,
+        recent: Recent,
+        rides: Rides,
+        id: object,
+        caller: Caller,
     ) -> None:
         self.store = store
         self.serde = serde
         self.recent = recent
+        self.rides = rides
         self.id = limits.identifier(id, "thread_id", _LONGEST_ID)
         self.stream = layout.STREAM_PREFIX + self.id
         self._job, escort = caller
@@ -71,7 +81,7 @@ class Thread:
 
     def on(self, store: BuiltInStore) -> "Thread":
         """In a transaction, whose calls cannot be repeated one by one."""
-        return Thread(store, self.serde, self.recent, self.id, Caller(self._job))
+        return Thread(store, self.serde, self.recent, self.rides, self.id, Caller(self._job))
 
     def config(self, namespace: str, id: str) -> RunnableConfig:
         return {"configurable": {"thread_id": self.id, "checkpoint_ns": namespace, "checkpoint_id": id}}
@@ -101,17 +111,26 @@ class Thread:
         return layout.to_saved(found[0]) if found else None
 
     def get(self, namespace: str, id: str | None) -> CheckpointTuple | None:
-        saved, earlier = self.find(namespace, id), None
+        """The checkpoint is read again with its parts, so that all are of one moment.
+
+        It is most likely the one that this process wrote last, and then that one read is enough.
+        """
+        saved = None if id else self.recent.last_written(self.id, namespace)
+        is_guess, saved = saved is not None, saved or self.find(namespace, id)
         while saved is not None:
-            if saved == earlier:
-                raise self.damaged(saved)
-            (writes,), chains = self.parts([saved], saved.links)
-            if is_whole(saved.links, chains):
-                loaded = self.build(saved, writes, chains)
+            later = KeyRange(layout.checkpoints_of(namespace), saved.key, limit=int(is_guess))
+            again, newer, writes, *parts = self.read(
+                layout.exactly(saved.key), later, saved.writes, *(link.keys for link in saved.links)
+            )
+            if again and not newer and layout.to_saved(again[0]) == saved:
+                chains = {link.chain: part for link, part in zip(saved.links, parts, strict=True)}
+                if not is_whole(saved.links, chains):
+                    raise self.damaged(saved)
+                loaded = self.build(saved, layout.to_writes(writes), chains)
                 if not id:
                     self._remember(saved, loaded.checkpoint["channel_values"], chains)
                 return loaded
-            saved, earlier = self.find(namespace, id), saved  # it was pruned between the two reads
+            is_guess, saved = False, self.find(namespace, id)
         return None
 
     def parts(self, checkpoints: list[Saved], links: Iterable[Link]) -> tuple[list[list[Write]], Chains]:
@@ -162,6 +181,7 @@ class Thread:
             {key: part for key, part in checkpoint.items() if key != "channel_values"}
         )
         typed_metadata = self.serde.dumps_typed(metadata)
+        self.rides.note((self.id, namespace), parent_id, waits_for_writes=DELTAS in metadata)
 
         def store(parent: Saved | None, heads: list[Head]) -> bool:
             draft = Draft(self.serde)
@@ -195,17 +215,25 @@ class Thread:
         self.recent.forget(self.id)
 
     def _write(self, draft: Draft, ending: Ending) -> bool:
-        def store() -> bool:
-            return self.change(
-                self.store.streams.write,
-                list(draft.entries.values()),
-                if_absent=draft.if_absent,
-                delete=draft.delete,
-                requires=draft.requires,
-                run_id=self._escort and self._escort.owner_id,
-            )
+        if self._escort:
+            return self._escort.write(draft, ending, lambda: self._store(draft))
+        route = self.id, self._job
+        # No checkpoint follows a question or an error.
+        is_result = ending.task_id is not None and not draft.entries
+        if is_result and self.rides.is_coming((self.id, ending.namespace), ending.checkpoint_id):
+            self.rides.ride(route, draft, self._store)
+            return True
+        return self.rides.drive(route, draft, self._store)
 
-        return self._escort.write(draft, ending, store) if self._escort else store()
+    def _store(self, draft: Draft) -> bool:
+        return self.change(
+            self.store.streams.write,
+            list(draft.entries.values()),
+            if_absent=list(draft.if_absent.values()),
+            delete=draft.delete,
+            requires=draft.requires,
+            run_id=self._escort and self._escort.owner_id,
+        )
 
     def _remember(self, saved: Saved, values: dict[str, Any], chains: Chains) -> None:
         """A graph goes on with these very objects, so its next checkpoint can leave them out."""

@@ -12,7 +12,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from chamvi_store_db.errors import invalid
 from chamvi_store_db.integrations.langgraph import history, layout
 from chamvi_store_db.integrations.langgraph.layout import Saved
-from chamvi_store_db.integrations.langgraph.thread import Thread
+from chamvi_store_db.integrations.langgraph.thread import DELTAS, Thread
 from chamvi_store_db.records.streams import KeyRange, StreamEntry
 from chamvi_store_db.worker.results import digest
 
@@ -61,7 +61,7 @@ def _with_ancestors(thread: Thread, chosen: Iterable[Saved], checkpoints: list[S
     walked: set[tuple[str, str]] = set()
     for start in chosen:
         kept[start.key] = start
-        deltas = thread.serde.loads_typed(start.metadata).get("counters_since_delta_snapshot") or {}
+        deltas = thread.serde.loads_typed(start.metadata).get(DELTAS) or {}
         for channel in (
             deltas and deltas.keys() & thread.serde.loads_typed(start.checkpoint)["channel_versions"]
         ):

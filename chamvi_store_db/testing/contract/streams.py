@@ -50,6 +50,18 @@ class StreamCases(QueueBase):
         assert self.stream_contents() == before
         assert self.streams.write("s", [C], requires={"a": "first", "b": "", "c": None}) is True
 
+    @pytest.mark.parametrize("count", [3, 4, 5, 40])
+    def test_a_stream_call_takes_any_number_of_parts(self, count: int) -> None:
+        old, new, more = (
+            [StreamEntry(f"{key}{n:02}", b"", tag) for n in range(count)] for key, tag in ("ao", "an", "bn")
+        )
+        requires = {entry.key: entry.tag for entry in old}
+        assert self.streams.write("s", old) is True
+        assert self.streams.write("s", new, if_absent=more, requires=requires) is True
+        assert self.streams.write("s", old, requires=requires) is False
+        found = self.streams.find_ranges("s", [KeyRange(entry.key) for entry in new])
+        assert (found, self.streams.find("s", prefix="b")) == ([[entry] for entry in new], more)
+
     def test_only_entries_create_a_stream(self) -> None:
         assert self.streams.write("s", delete=["a"]) is self.streams.append("s", []) is True
         assert (self.streams.pop("s"), self.streams.delete("s"), self.streams.lock("s")) == (

@@ -18,9 +18,9 @@ from langgraph.types import Command, Overwrite, interrupt
 
 from chamvi_store_db import ChamviError, ValidationError, create_memory_store
 from chamvi_store_db.integrations import require_framework
-from chamvi_store_db.integrations.langgraph import ChamviSaver, recent
+from chamvi_store_db.integrations.langgraph import ChamviSaver, recent, rides
 from tests.integrations.graphs.samples import DeltaLog, Log, fan, line, says, thread
-from tests.worker.rig import only_async, only_sync
+from tests.worker.rig import eventually, only_async, only_sync
 
 LONG = "x" * 1000
 
@@ -121,6 +121,38 @@ def test_pruning_beside_a_running_graph_loses_nothing(store, state):
     graph.checkpointer.prune(["t"])
     assert graph.get_state(thread()).values["log"] == [*["in", "a", "b"] * 15, "edit"]
     assert len(stored(store, prefix="c/")) <= (1 if state is Log else 12)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_writes_share_the_commit_of_the_next_checkpoint_or_else_go_alone(any_store, monkeypatch, fails):
+    monkeypatch.setattr(rides, "_PATIENCE", 60)
+    saver, commits = ChamviSaver(any_store), []
+
+    def put(id, config):
+        return saver.put(config, {"id": id, "channel_values": {}, "channel_versions": {}}, {}, {})
+
+    def write(*args, real=any_store.streams.write, **options):
+        commits.append(args)
+        return 1 / 0 if fails and len(commits) == 1 else real(*args, **options)
+
+    first = put("1", thread())
+    monkeypatch.setattr(any_store.streams, "write", write)
+    with ThreadPoolExecutor() as pool:
+        writing = [pool.submit(saver.put_writes, first, [("log", task)], task) for task in "ab"]
+        eventually(lambda: len(saver._rides._waiting.get(("t", None), ())) == 2)
+        assert not any(each.done() for each in writing)
+        assert isinstance(pool.submit(put, "2", first).exception(), ZeroDivisionError) == fails
+    assert [each.result() for each in writing] == [None, None]
+    assert saver.get_tuple(first).pending_writes == [("a", "log", "a"), ("b", "log", "b")]
+    assert (len(commits), saver._rides._waiting) == (3 if fails else 1, {})
+
+
+def test_a_saver_sees_what_another_has_added_to_its_thread(any_store):
+    one, other = (line(a=says("a")).compile(ChamviSaver(any_store)) for _ in range(2))
+    for number, graph in enumerate([one, other, other, one], 1):
+        assert graph.invoke({"log": []}, thread()) == {"log": ["a"] * number}
+    other.checkpointer.delete_thread("t")
+    assert one.get_state(thread()).values == {}
 
 
 def test_pruning_frees_the_values_that_no_checkpoint_needs(any_store):
