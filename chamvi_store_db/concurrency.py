@@ -24,32 +24,64 @@ class Signal:
     def set(self) -> None:
         self._is_set = True
         if wake := self._wake:
-            with suppress(RuntimeError):  # the waiter's loop has closed
+            with suppress(RuntimeError):  # the waiter is awake already, or its loop has closed
                 wake()
 
     def wait(self, seconds: float | None = None) -> bool:
         """Whether it was set since the last wait. Returning clears it."""
         try:
             if in_greenlet():
-                await_only(self._wait_on_loop(seconds))
+                self._wait_on_loop(seconds)
             else:
-                event = threading.Event()
-                self._wake = event.set
+                lock = threading.Lock()
+                lock.acquire()
+                self._wake = lock.release
                 if not self._is_set:
-                    event.wait(seconds)
+                    lock.acquire(timeout=-1 if seconds is None else max(seconds, 0))
         finally:
             self._wake = None
         if was_set := self._is_set:
             self._is_set = False
         return was_set
 
-    async def _wait_on_loop(self, seconds: float | None) -> None:
-        loop, event = asyncio.get_running_loop(), asyncio.Event()
-        self._wake = lambda: loop.call_soon_threadsafe(event.set)
+    def _wait_on_loop(self, seconds: float | None) -> None:
+        loop, thread = asyncio.get_running_loop(), threading.get_ident()
+        woken = loop.create_future()
+
+        def wake() -> None:
+            if threading.get_ident() != thread:
+                loop.call_soon_threadsafe(wake)
+            elif not woken.done():
+                woken.set_result(None)
+
+        self._wake = wake
         if not self._is_set:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    await event.wait()
+            timer = None if seconds is None else loop.call_later(seconds, wake)
+            try:
+                await_only(woken)
+            finally:
+                if timer:
+                    timer.cancel()
+
+
+def let_others_run() -> None:
+    """One turn of the event loop, if this runs on one."""
+    if in_greenlet():
+        await_only(asyncio.sleep(0))
+
+
+_detached: set[asyncio.Future[None]] = set()
+
+
+def run_detached(work: Callable[[], None]) -> None:
+    """Runs `work` out of reach of the caller's cancellation, or of Ctrl-C. It may end after this returns."""
+    if in_greenlet():
+        _detached.add(task := asyncio.ensure_future(greenlet_spawn(work)))
+        task.add_done_callback(_detached.discard)
+    elif threading.current_thread() is threading.main_thread():
+        threading.Thread(target=contextvars.copy_context().run, args=[work]).start()
+    else:
+        work()
 
 
 class Waiters(Generic[W]):
@@ -92,29 +124,27 @@ class Waiters(Generic[W]):
         with self._lock:
             needed, self._had_visitor = self._had_visitor or bool(self._topics), False
             if not needed:
-                del self._servers[_place()]
+                del self._servers[place()]
             return needed
 
     def ensure_served(self) -> None:
         if self._serve is None:
             return
         with self._lock:
-            server = self._servers.get(place := _place())
+            server = self._servers.get(here := place())
             if isinstance(server, threading.Thread) and server.is_alive():
                 return
             if not in_greenlet():
                 thread = threading.Thread(
                     target=contextvars.copy_context().run, args=[self._serve], daemon=True
                 )
-                self._servers[place] = thread
+                self._servers[here] = thread
                 thread.start()
             elif server is None:
-                task = self._servers[place] = asyncio.ensure_future(greenlet_spawn(self._serve))
-                task.add_done_callback(
-                    lambda _: self._servers.get(place) is task and self._servers.pop(place)
-                )
+                task = self._servers[here] = asyncio.ensure_future(greenlet_spawn(self._serve))
+                task.add_done_callback(lambda _: self._servers.get(here) is task and self._servers.pop(here))
 
 
-def _place() -> object:
-    """Where a server runs. Neither a thread nor a loop lives on in a forked process."""
+def place() -> object:
+    """Where the caller runs. Neither a thread nor a loop lives on in a forked process."""
     return os.getpid(), asyncio.get_running_loop() if in_greenlet() else None

@@ -18,8 +18,9 @@ from chamvi_store_db.database.checkpoints import DatabaseCheckpointRepository
 from chamvi_store_db.database.conversations import DatabaseConversationRepository
 from chamvi_store_db.database.effects import DatabaseEffectRepository
 from chamvi_store_db.database.execution.connection import Terms
-from chamvi_store_db.database.execution.executor import Executor, PoolExecutor
+from chamvi_store_db.database.execution.executor import Executor
 from chamvi_store_db.database.execution.joining import connection_source, session_source
+from chamvi_store_db.database.execution.pooled import PoolExecutor
 from chamvi_store_db.database.idempotency import DatabaseIdempotencyRepository
 from chamvi_store_db.database.locks import DatabaseLockRepository
 from chamvi_store_db.database.queue import DatabaseQueue

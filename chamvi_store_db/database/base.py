@@ -6,7 +6,7 @@ from typing import Self, TypeVar
 from sqlalchemy import Select, select
 
 from chamvi_store_db.database.execution.executor import Executor
-from chamvi_store_db.database.sql import CHATS, Sql, param
+from chamvi_store_db.database.sql import CHATS, Sql, found, param
 from chamvi_store_db.repositories.base import Repository
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ def known_scope() -> Select[tuple[str]]:
     )
 
 
-def scope_gate(bound: bool) -> list[Sql]:
+def scope_gate(bound: bool, many: bool = False) -> list[Sql]:
     """The condition for a write that binds to a conversation.
 
     It stands in for the foreign key, whose violation would abort a caller's transaction. Its lock waits
@@ -37,5 +37,5 @@ def scope_gate(bound: bool) -> list[Sql]:
     """
     if not bound:
         return []
-    scope = known_scope().with_for_update(read=True, key_share=True).cte("scope")
-    return [select(scope.c.id).exists()]
+    scope = known_scope().with_for_update(read=True, key_share=True, skip_locked=many)
+    return [found(scope) if many else select(scope.cte("scope").c.id).exists()]

@@ -3,21 +3,24 @@
 from operator import itemgetter
 from typing import Any, Final, NamedTuple, cast
 
-from sqlalchemy import CTE, delete, literal, null, select, union_all, update
+from sqlalchemy import CTE, delete, func, literal, null, select, union_all, update
 from sqlalchemy.dialects.postgresql import insert
 
 from chamvi_store_db.database.base import DatabaseRepository, known_scope, scope_gate
+from chamvi_store_db.database.calls import row_of
 from chamvi_store_db.database.execution.executor import Executor
 from chamvi_store_db.database.execution.statements import read, variants
 from chamvi_store_db.database.sql import (
     CHECKPOINTS,
     MESSAGES,
-    Sql,
+    among,
+    array_of,
     matches,
     param,
     params,
     readable,
     readables,
+    row_address,
 )
 from chamvi_store_db.database.steps import locked_run
 from chamvi_store_db.repositories.checkpoints import (
@@ -59,15 +62,14 @@ def bind_checkpoint(row: CheckpointRow, delta: Delta, values: dict[str, object])
     )
 
 
-def save_checkpoint(run_is_locked: Sql, shape: SaveShape) -> tuple[Sql, list[CTE]]:
-    """Whether the head was written, and the writes that follow from that.
+def save_checkpoint(runs: CTE, shape: SaveShape) -> tuple[CTE, list[CTE]]:
+    """Those of the locked runs whose head was written, and the writes that follow from that.
 
     Both gates are tested under the head's lock. A statement that waited for it cannot see the messages
     that the holder added, so a replacement may miss some. They belong to an old epoch: no reader joins
     them, and the next replacement removes them.
     """
-    head, run_id, values = CHECKPOINTS.c, param(CHECKPOINTS.c.run_id), params(CHECKPOINTS, _REPLACED)
-    statement: Any
+    head, values = CHECKPOINTS.c, params(CHECKPOINTS, _REPLACED)
     if shape.appends:
         base = [
             head.step_index == param(head.step_index, "base_index"),
@@ -76,31 +78,41 @@ def save_checkpoint(run_is_locked: Sql, shape: SaveShape) -> tuple[Sql, list[CTE
         if shape.slides:
             base += [head[name] == param(head[name], f"base_{name}") for name in _GAP]
             values |= params(CHECKPOINTS, list(_GAP))
-        statement = update(CHECKPOINTS).where(run_is_locked, head.run_id == run_id, *base).values(values)
+        changed = update(CHECKPOINTS).where(row_of(CHECKPOINTS, runs), *base).values(values)
+        saved = changed.returning(*runs.c, head.epoch, head.skipped).cte("saved")
     else:
-        source = select(run_id, literal(0), *values.values()).where(run_is_locked)
-        statement = insert(CHECKPOINTS).from_select(["run_id", "epoch", *values], source)
-        replaced = {name: statement.excluded[name] for name in (*values, *_GAP)} | {"epoch": head.epoch + 1}
-        not_newer = head.step_index <= values["step_index"]
-        statement = statement.on_conflict_do_update(index_elements=["run_id"], set_=replaced, where=not_newer)
-    saved = statement.returning(head.epoch, head.skipped).cte("saved")
+        source = select(runs.c.id, literal(0), *values.values())
+        new = insert(CHECKPOINTS).from_select(["run_id", "epoch", *values], source)
+        replaced = {name: new.excluded[name] for name in (*values, *_GAP)} | {"epoch": head.epoch + 1}
+        not_newer = head.step_index <= new.excluded.step_index
+        heads = (
+            new.on_conflict_do_update(index_elements=["run_id"], set_=replaced, where=not_newer)
+            .returning(head.run_id, head.epoch, head.skipped)
+            .cte("heads")
+        )
+        saved = select(runs, heads.c.epoch, heads.c.skipped).where(heads.c.run_id == runs.c.id).cte("saved")
 
     writes = []
     if shape.has_messages:
         position = saved.c.skipped + param(MESSAGES.c.position)
-        source = select(run_id, saved.c.epoch, position, param(MESSAGES.c.messages))
+        source = select(saved.c.id, saved.c.epoch, position, param(MESSAGES.c.messages))
         writes.append(insert(MESSAGES).from_select(list(MESSAGES.c), source).cte("added"))
     if not shape.appends:
-        old = MESSAGES.c.run_id == run_id, MESSAGES.c.epoch < select(saved.c.epoch).scalar_subquery()
-        writes.append(delete(MESSAGES).where(*old).cte("dropped"))
-    return select(saved).exists(), writes
+        old = MESSAGES.alias("old")
+        of_run = select(row_address(old)).where(old.c.run_id == saved.c.id, old.c.epoch < saved.c.epoch)
+        addresses = select(func.unnest(array_of(of_run.correlate(saved)))).where(saved.c.epoch > 0)
+        writes.append(
+            delete(MESSAGES).where(among(row_address(MESSAGES), array_of(addresses))).cte("dropped")
+        )
+    return saved, writes
 
 
 @variants()
 def _save(shape: SaveShape) -> Any:
-    run_is_locked = select(locked_run().where(*scope_gate(shape.bound)).cte("run")).exists()
-    saved, writes = save_checkpoint(run_is_locked, shape)
-    return select(saved.label("saved")).where(saved if shape.appends else run_is_locked).add_cte(*writes)
+    run = locked_run().where(*scope_gate(shape.bound)).cte("run")
+    saved, writes = save_checkpoint(run, shape)
+    answer = select(select(saved).exists().label("saved"))
+    return answer.select_from(saved if shape.appends else run).add_cte(*writes)
 
 
 def _get() -> Any:

@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
-from sqlalchemy import Column, FromClause, Select, func, literal, or_, select, true, tuple_, values
+from sqlalchemy import FromClause, Select, func, literal, or_, select, true, tuple_, union_all
 from sqlalchemy.dialects.postgresql import insert
 
 from chamvi_store_db.database.base import DatabaseRepository
+from chamvi_store_db.database.calls import locked_runs
 from chamvi_store_db.database.execution.executor import Executor
 from chamvi_store_db.database.execution.statements import read, write
 from chamvi_store_db.database.runs.table import DatabaseRunTable
@@ -30,33 +31,35 @@ from chamvi_store_db.rows.steps import StepRow
 
 _COLUMNS: Final = [column for column in STEPS.c if column.name not in ("seq", "run_id")]
 # Up to this many steps go as plain parameters, which are much cheaper to send than arrays.
-_FEW: Final = 8
-_NAMES: Final = [[(column.name, f"step{n}_{column.name}") for column in _COLUMNS] for n in range(_FEW)]
+FEW_STEPS: Final = 8
+_NAMES: Final = [[(column.name, f"step{n}_{column.name}") for column in _COLUMNS] for n in range(FEW_STEPS)]
 
 
 def bind_steps(steps: Sequence[Mapping[str, object]], params: dict[str, object]) -> int:
     """Adds the steps to `params`, and gives their shape for `insert_steps`."""
-    if len(steps) > _FEW:
+    if len(steps) > FEW_STEPS:
         params |= {f"step_{column.name}": [step[column.name] for step in steps] for column in _COLUMNS}
-        return _FEW + 1
+        return FEW_STEPS + 1
     for step, names in zip(steps, _NAMES, strict=False):
         for key, name in names:
             params[name] = step[key]
     return len(steps)
 
 
-def insert_steps(shape: int, gate: Sql, has_keys: bool) -> Any:
-    """Appends the steps in order, if `gate` holds. One whose key is taken is left out."""
+def insert_steps(shape: int, runs: FromClause, has_keys: bool) -> Any:
+    """Appends to each of the runs its call's steps, in order. One whose key is taken is left out."""
     steps: FromClause
-    if shape > _FEW:
+    if shape > FEW_STEPS:
         arrays = func.unnest(*(array_param(column, f"step_{column.name}") for column in _COLUMNS))
         steps = arrays.table_valued(*(column.name for column in _COLUMNS)).render_derived("step")
     else:
-        rows = [tuple(param(STEPS.c[column], name) for column, name in names) for names in _NAMES[:shape]]
-        steps = values(*(Column(column.name, column.type) for column in _COLUMNS), name="step").data(rows)
-    statement = insert(STEPS).from_select(
-        [STEPS.c.run_id, *_COLUMNS], select(param(RUNS.c.id), steps).where(gate)
-    )
+        rows = [
+            select(*(param(STEPS.c[column], name).label(column) for column, name in names))
+            for names in _NAMES[:shape]
+        ]
+        steps = union_all(*rows).lateral("step")
+    source = select(runs.c.id, steps).join_from(runs, steps, true())
+    statement = insert(STEPS).from_select([STEPS.c.run_id, *_COLUMNS], source)
     return statement.on_conflict_do_nothing() if has_keys else statement
 
 
@@ -69,8 +72,8 @@ def locked_run() -> Select[tuple[str]]:
 
 def _insert() -> Any:
     """The lock lets a run's steps commit in the order of their `seq`, so that a follower misses none."""
-    run = select(select(RUNS.c.id).where(*matches(RUNS, "id")).with_for_update(key_share=True).cte("run"))
-    return run.add_cte(insert_steps(1, run.exists(), True).cte("added"))
+    run = locked_runs(False, [])
+    return select(run).add_cte(insert_steps(1, run, True).cte("added"))
 
 
 def _in_order(run_id: Sql, seq: Sql, *columns: Sql) -> Select[Any]:

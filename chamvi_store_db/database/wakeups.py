@@ -10,18 +10,17 @@ import logging
 import os
 import secrets
 import time
-from contextlib import suppress
 from typing import Any, Final
 from weakref import WeakKeyDictionary, ref
 
 import psycopg
-from sqlalchemy import Engine, Text, bindparam, func, select
+from sqlalchemy import Engine
 from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.util import await_only
 
 from chamvi_store_db.concurrency import Signal, Waiters
+from chamvi_store_db.database.execution.commands import Command
 from chamvi_store_db.database.execution.executor import Executor
-from chamvi_store_db.database.execution.statements import write
 from chamvi_store_db.repositories.waiting import BACKSTOP, Wakeups
 
 log = logging.getLogger("chamvi_store_db.queue")
@@ -36,9 +35,7 @@ _ANY_SCHEMA: Final = ""
 """Stands for the schema of a store that names none, and so may be in any."""
 _EVERY: Final = "\0"
 """No schema's name: the key under which a listener notes the last news of any."""
-NOTIFY: Final = write(
-    lambda: select(func.pg_notify(_CHANNEL, bindparam("payload", type_=Text)).is_(None).label("sent"))
-)
+_NOTIFY: Final = f"SELECT pg_notify('{_CHANNEL}', $1)".encode()
 
 
 def _done(result: Any) -> Any:
@@ -120,7 +117,7 @@ _listeners: WeakKeyDictionary[Engine, _Listener] = WeakKeyDictionary()
 
 class DatabaseWakeups(Wakeups):
     def __init__(self, executor: Executor) -> None:
-        self._executor, self._schema = executor, executor.schema or _ANY_SCHEMA
+        self._schema = executor.schema or _ANY_SCHEMA
         self._listener = _listeners.setdefault(executor.engine, _Listener(executor.engine))
         self._waiters, self._topic = self._listener.waiters, self._schema
         self._announced_at = self._sent_at = float("-inf")
@@ -131,15 +128,16 @@ class DatabaseWakeups(Wakeups):
         return max(self._announced_at, self._heard_at())
 
     def announce(self, *, committed: bool) -> None:
-        now = self._announced_at = time.monotonic()
-        if not committed:
-            return
-        for signal in self._listener.interested(self._schema):
+        self._announced_at = time.monotonic()
+        for signal in self._listener.interested(self._schema) if committed else ():
             signal.set()
-        if now - self._sent_at >= _QUIET:
-            self._sent_at = now
-            with suppress(SQLAlchemyError):  # the write is stored, and the waiters' next look finds it
-                self._executor.run(NOTIFY, {"payload": f"{self._listener.sender} {self._schema}"})
+
+    def notice(self) -> Command | None:
+        """What follows the commit of a write that may make a run due, to tell other processes."""
+        if (now := time.monotonic()) - self._sent_at < _QUIET:
+            return None
+        self._sent_at = now
+        return Command(_NOTIFY, values=[f"{self._listener.sender} {self._schema}".encode()], may_fail=True)
 
     def sleep(self, signal: Signal, seconds: float) -> None:
         """After a notification, the looks come at growing intervals, from `_QUIET` on."""

@@ -36,6 +36,10 @@ def not_found(id: object) -> RunNotFoundError:
     return RunNotFoundError(limits.spelling(id, "id"))
 
 
+def may_wake(change: Change) -> bool:
+    return change.moves or "status" in change.columns or "claim_owner" in change.columns
+
+
 class RunTable(ABC):
     """Each write also keeps the keys' lines in order, and wakes the runs that wait for one that it ends."""
 
@@ -68,7 +72,7 @@ class RunTable(ABC):
             if (scope_id := change.columns.get("conversation_scope_id")) and not self.knows_scope(scope_id):
                 raise unknown_scope()
             ties = ANY_TIES
-        if change.moves or "status" in change.columns or "claim_owner" in change.columns:
+        if may_wake(change):
             frees_others = (
                 changed["concurrency_key"] is not None or changed["awaited"] or self.wakeups.saw_limits
             )

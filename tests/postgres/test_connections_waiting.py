@@ -28,7 +28,7 @@ async_paths = pytest.mark.parametrize("path", ["async", "async observed"])
 
 
 def in_line(engine):
-    gate = Gate.before(engine)
+    gate = Gate.before(engine.pool, engine)
     return len(gate._small) + len(gate._large)
 
 

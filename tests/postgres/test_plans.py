@@ -3,17 +3,21 @@
 import json
 import os
 from contextlib import contextmanager, suppress
+from unittest.mock import patch
 
 import pytest
 
 from chamvi_store_db import (
     MISSING,
+    ConversationBinding,
     KeyRange,
     StreamEntry,
     create_database_store,
     create_store_engine,
     metadata,
 )
+from chamvi_store_db.database.execution.commands import bind_many
+from chamvi_store_db.database.execution.statements import compiled
 from chamvi_store_db.database.queue import _run_poll
 from chamvi_store_db.database.steps import _step_poll
 from chamvi_store_db.repositories.queue.backend import Expectation
@@ -132,6 +136,26 @@ def one_run(store):
     store.runs.find(agent="rare")
 
 
+def in_batches(store):
+    """A view makes no batches, so this sends their statements by hand."""
+
+    def grouped(batch, call, alone):
+        ((row,),) = store._executor._run([bind_many(compiled(batch, None), [call.params])], False)
+        return [row[:-1]]
+
+    with patch.object(store._executor, "run_grouped", grouped):
+        one_run(store)
+        store.queue.submit(
+            "rare", conversation=ConversationBinding(store.conversations.resolve(samples.make_identity()), "")
+        )
+        (run,) = store.queue.claim_next("worker", TTL, agent="rare")
+        for messages in ([1], [2]):
+            checkpoint = samples.make_checkpoint(run.id, messages=messages)
+            store.queue.record_progress(
+                run, steps=[samples.make_step(run.id, key="a")], checkpoint=checkpoint, renew=TTL
+            )
+
+
 def one_turn(store):
     chats, identity = store.conversations, samples.make_identity()
     scope = chats.resolve(identity)
@@ -208,6 +232,7 @@ def page_after(store, **filters):
 
 CALLS = {
     "a run": one_run,
+    "batches": in_batches,
     "a claim of many": lambda store: store.queue.claim_next("worker", TTL, agent=["a", "b"], limit=100),
     "a family": one_family,
     "a stream": a_long_stream,

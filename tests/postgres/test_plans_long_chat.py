@@ -5,7 +5,7 @@ import pytest
 from chamvi_store_db import ConversationLimits, create_database_store, create_store_engine
 from chamvi_store_db.testing.contract.samples import START, TTL, make_identity, make_run
 from tests.conftest import clone
-from tests.postgres.test_plans import MODES, assert_reads_little, explained
+from tests.postgres.test_plans import assert_reads_little, explained
 from tests.support import bulk, long_chat
 
 ITEMS = 5000
@@ -53,15 +53,14 @@ def take_turns(store, taken):
         )
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_a_turn_in_a_long_chat_reads_little(filled, mode):
-    with explained(filled, mode) as (store, taken):
+def test_a_turn_in_a_long_chat_reads_little(filled):
+    with explained(filled) as (store, taken):
         take_turns(store, taken)
 
 
 def test_so_it_does_with_plans_that_were_cached_on_a_new_database(engine):
     bulk.execute(engine, "ALTER TABLE chamvi_conversation_items SET (autovacuum_enabled = false)")
-    with explained(engine, "force_generic_plan") as (store, taken):
+    with explained(engine) as (store, taken):
         for n in range(8):
             turn(store, "first", str(n), retention=TTL, max_stored_items=2)
         fill(engine)
@@ -71,7 +70,7 @@ def test_so_it_does_with_plans_that_were_cached_on_a_new_database(engine):
 
 
 def test_default_limits_keep_a_chat_of_any_length(filled):
-    with explained(filled, MODES[0]) as (store, _):
+    with explained(filled) as (store, _):
         scope = turn(store, "long", "run").scope
         assert store.conversations.prune(is_settled=bool).items == 0
         assert store.conversations.find_items(scope, limit=1).total == ITEMS + 2

@@ -83,9 +83,7 @@ def test_the_rendered_statements_are_current(store, engine, monkeypatch):
     event.listen(engine, "before_cursor_execute", lambda *arguments: sent.append(arguments[2]))
     for name in calls(store):
         seen = {statement for section in sections.values() for statement in section}
-        sections[name] += [
-            each for each in dict.fromkeys(sent) if each not in seen and "pg_notify" not in each
-        ]
+        sections[name] += [each for each in dict.fromkeys(sent) if each not in seen]
         sent.clear()
     text = HEADING + "".join(
         f"\n-- queue.{name}\n" + "".join(f"\n{laid_out(each)};\n" for each in section)

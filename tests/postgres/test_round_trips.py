@@ -1,6 +1,5 @@
 """What each call costs, counted on the wire. A COMMIT that goes alone counts."""
 
-import math
 from collections import defaultdict
 
 import pytest
@@ -34,7 +33,7 @@ def cost(proxy, call):
 
 
 def test_each_method_takes_its_round_trips_on_a_warm_connection(proxied, proxy, monkeypatch):
-    monkeypatch.setattr(wakeups, "_QUIET", math.inf)  # or a wake-up follows some writes, as timing has it
+    monkeypatch.setattr(wakeups, "_QUIET", 0)  # so that every write that can send a wake-up does
     most = defaultdict(int)
 
     def count(name, call):

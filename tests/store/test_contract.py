@@ -7,12 +7,14 @@ fixture `url`, and `engine_options` if need be.
 from typing import ClassVar
 
 import pytest
+from psycopg import errors
 from sqlalchemy import event
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
 from chamvi_store_db import asyncio as aio
 from chamvi_store_db import create_database_store, create_memory_store, create_store_engine, migrate_store
+from chamvi_store_db.database.execution import batches
 from chamvi_store_db.testing import SerialStoreContract, StoreContract
 from tests.conftest import clone
 from tests.support.faces import Blocking, empty, loop_thread
@@ -101,6 +103,16 @@ class TestTenantSchema(OnDatabase, StoreContract):
     """The database has no tables in `public`, so a statement that forgets the schema fails."""
 
     schema = "Tenant-A"
+
+
+class TestBatchesOfOne(OnAsyncDatabase, StoreContract):
+    """Each call that can be in a batch goes by a batch's statement, which may fail only by losing a race."""
+
+    @pytest.fixture(autouse=True)
+    def always_batched(self, monkeypatch):
+        races = errors.UniqueViolation | errors.LockNotAvailable
+        monkeypatch.setattr(batches, "_LEAST_CALLS", 1)
+        monkeypatch.setattr(batches, "_is_refusal", lambda error: isinstance(error.orig, races))
 
 
 class TestObservedSerializableEngine(OnDatabase, StoreContract):

@@ -6,7 +6,7 @@ from typing import Any, Final, Literal, Self
 
 from psycopg import IsolationLevel
 from psycopg.pq import TransactionStatus
-from sqlalchemy import Connection
+from sqlalchemy import Connection, Pool, exc
 from sqlalchemy.exc import DBAPIError, InvalidRequestError
 
 from chamvi_store_db.database.execution import driver_errors, internals
@@ -27,6 +27,7 @@ from chamvi_store_db.database.execution.wire import IDLE, Wire
 from chamvi_store_db.errors import invalid
 
 _PING: Final = Command(b"SELECT")
+_URGENT_WAIT: Final = 0.1
 
 
 Span = Literal["statement", "flight", "call", "block"]
@@ -42,17 +43,28 @@ Span = Literal["statement", "flight", "call", "block"]
 class Checkout(StoreConnection):
     """A live connection that commits when the block ends, and goes back as it came."""
 
-    __slots__ = ("_before", "_commits", "_gate", "_is_set", "_lane", "_large", "_pool", "_pooled", "_span")
-
-    def __init__(self, terms: Terms, span: Span, *, large: bool = False) -> None:
+    def __init__(
+        self,
+        terms: Terms,
+        span: Span,
+        *,
+        large: bool = False,
+        urgent: bool = False,
+        then: Command | None = None,
+    ) -> None:
         self.terms = terms
         self._span = span
         self._large = large
+        self._urgent = urgent
+        self._then: Sequence[Command] = () if then is None else (then,)
+        self._is_spare = False
 
     def __enter__(self) -> Self:
-        engine, patience = self.terms.engine, self.terms.patience
-        self._pool, self._gate = engine.pool, Gate.before(engine)
-        self._lane = self._gate.enter(self._pool, patience.seconds, large=self._large)
+        patience = self.terms.patience
+        if self._urgent:
+            self._jump_line()
+        else:
+            self._line_up(self.terms.engine.pool, patience.seconds)
         try:
             try:
                 patience.over(self._borrow)
@@ -77,6 +89,8 @@ class Checkout(StoreConnection):
                 self.terms.patience.over(self._give_back, error)
             finally:
                 self._gate.leave(self._lane, served=error is None)
+                if self._is_spare:
+                    self._pool.dispose()
 
     def still_open(self) -> Self:
         if self._pooled is None:
@@ -87,14 +101,31 @@ class Checkout(StoreConnection):
         if self._span == "block":  # any other is about to be rolled back
             self.wire.pgconn.finish()
 
+    def _line_up(self, pool: Pool, seconds: float | None) -> None:
+        self._pool, self._gate = pool, Gate.before(pool, self.terms.engine)
+        self._lane = self._gate.enter(pool, seconds, large=self._large, urgent=self._urgent)
+
+    def _jump_line(self) -> None:
+        """Takes the pool's next connection, or a new one if others are holding on to them all."""
+        pool = self.terms.engine.pool
+        try:
+            self._line_up(pool, _URGENT_WAIT)
+        except exc.TimeoutError:
+            self._is_spare = True
+            self._line_up(pool.recreate(), None)
+
+    def _connect(self) -> Connection:
+        engine = self.terms.engine
+        return Connection(engine, self._pool.connect()) if self._is_spare else engine.connect()
+
     def _borrow(self) -> None:
         engine = self.terms.engine
         self._before: tuple[Any, ...] | None = None
         self._is_set = False
         self._commits = self._span in ("statement", "flight")
         try:
-            self.handle = engine.connect() if internals.is_observed(engine) else None
-            self._pooled: Any = engine.raw_connection() if self.handle is None else self.handle.connection
+            self.handle = self._connect() if internals.is_observed(engine) else None
+            self._pooled: Any = self._pool.connect() if self.handle is None else self.handle.connection
         except driver_errors.DRIVER_ERRORS as error:
             raise driver_errors.translate(error, None) from getattr(error, "orig", error)
         try:
@@ -155,15 +186,19 @@ class Checkout(StoreConnection):
         wire, terms, span = self.wire, self.terms, self._span
         begin: Sequence[Command] = ()
         explicit = wire.pgconn.transaction_status != IDLE
-        if not explicit and (span != "statement" or not self._commits or wire.driver.read_only):
+        if not explicit and (span != "statement" or not self._commits or self._then or wire.driver.read_only):
             begin, explicit = self._begin(), True
         before: Sequence[Command] = ()
         if not self._is_set:
             is_quick = self._commits or span == "block"
             before = (terms.settings.plain if is_quick else terms.settings.impatient,)
             self._is_set = True
-        after = (COMMIT,) if explicit and self._commits else ()
+        after = self._ending() if explicit and self._commits else ()
         return wire.send((begin, before, after), statements, terms.patience, can_repeat=span != "block")
+
+    def _ending(self) -> Sequence[Command]:
+        then, self._then = self._then, ()
+        return (COMMIT, *then)
 
     def _control(self, commands: Sequence[Command]) -> None:
         if not self._is_set:  # before any savepoint, which could undo the settings
@@ -176,9 +211,12 @@ class Checkout(StoreConnection):
             # The server would answer COMMIT by rolling back, with no error.
             raise InvalidRequestError("a statement in this transaction failed, so nothing was committed")
         if status != IDLE and not (self.handle is not None and self.handle.dispatch.commit):
-            self.wire.control(self.terms.patience, COMMIT)
+            self.wire.control(self.terms.patience, *self._ending())
         if self.handle is not None:
             self.handle.commit()
+            if self._then:
+                with suppress(*driver_errors.DRIVER_ERRORS):
+                    self.wire.control(self.terms.patience, *self._then)
 
     def _give_back(self, error: BaseException | None) -> None:
         pooled, reusable = self._pooled, False

@@ -2,16 +2,13 @@
 
 import functools
 import math
-import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, Final, NamedTuple
 
-from psycopg import postgres
-from psycopg.adapt import AdaptersMap, Transformer
-from psycopg.types.array import register_all_arrays
-
+from chamvi_store_db.database.execution.arrays import dump
 from chamvi_store_db.database.execution.patience import Patience
-from chamvi_store_db.database.execution.statements import Compiled
+from chamvi_store_db.database.execution.statements import NUMBERS, Compiled
 from chamvi_store_db.database.planner import PLANNER_SETTINGS
 
 Tuples = list[tuple[Any, ...]]
@@ -26,26 +23,17 @@ class Command(NamedTuple):
     size: int = 0
     runs: bool = True
     """If not, it is only parsed, for a later command with no SQL to run."""
+    may_fail: bool = False
 
 
-def _default_adapters() -> AdaptersMap:
-    """psycopg's own dumpers and loaders, without any that the application has registered."""
-    adapters = AdaptersMap()
-    postgres.register_default_types(adapters.types)
-    postgres.register_default_adapters(adapters)
-    register_all_arrays(adapters)
-    return adapters
-
+Afterwards = Callable[[], Command | None]
+"""Gives what to send after a write's commit, in the same round trip. If that fails, the write stands."""
 
 LARGE: Final = 1_000_000
 """A write of more bytes than this leaves the pool's last connection to others."""
 ONE_WRITE: Final = 64_000
 """A socket takes this many bytes at once, so a process cannot freeze with only some of them sent."""
 
-ADAPTERS: Final = _default_adapters()
-_dump: Final = Transformer(ADAPTERS).dump_sequence
-# psycopg would send an empty list as an array of text.
-_NO_BYTES: Final = struct.pack("!iii", 0, 0, postgres.types["bytea"].oid)
 _IDLE: Final = "idle_in_transaction_session_timeout"
 
 BEGIN: Final = Command(b"BEGIN ISOLATION LEVEL READ COMMITTED")
@@ -60,12 +48,19 @@ SHOW_ISOLATION: Final = Command(b"SHOW transaction_isolation")
 
 def bind(sql: Compiled, params: Mapping[str, object]) -> Command:
     """The values go without types, which the statement's casts give, so it is prepared only once."""
-    given = list(map(params.__getitem__, sql.parameters))
-    for index in sql.byte_lists:
-        if given[index] == []:
-            given[index] = _NO_BYTES
-    values = _dump(given, sql.dump_formats)
+    given: list[Any] = list(map(params.__getitem__, sql.parameters))
+    for index, pack in sql.arrays:
+        if given[index] is not None:
+            given[index] = pack(given[index])
+    values = dump(given, sql.dump_formats)
     return Command(sql.text, True, values, sql.formats, sum(map(len, filter(None, values))))
+
+
+def bind_many(sql: Compiled, calls: Sequence[Mapping[str, object]]) -> Command:
+    """For a statement that serves them all."""
+    names = [name for name in sql.parameters if name != NUMBERS]
+    columns = zip(*map(itemgetter(*names, names[0]), calls), strict=True)
+    return bind(sql, {NUMBERS: range(1, len(calls) + 1), **dict(zip(names, columns, strict=False))})
 
 
 def begin_like(driver: Any) -> Command:
@@ -107,8 +102,8 @@ def _settings(for_lock: float, for_answer: float) -> Settings:
     )
 
 
-def settings(patience: Patience) -> Settings:
-    return _settings(patience.for_lock, patience.for_answer)
+def settings(patience: Patience, for_lock: float = math.inf) -> Settings:
+    return _settings(min(for_lock, patience.for_lock), patience.for_answer)
 
 
 def allow_idling(seconds: float) -> Command:

@@ -1,5 +1,6 @@
 """A connection that a call runs on: what the store's own and a caller's have in common."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -20,12 +21,14 @@ T = TypeVar("T")
 class Terms:
     """What is the same for every call of one store."""
 
-    def __init__(self, engine: Engine, schema: str | None, timeout: float | None) -> None:
+    def __init__(
+        self, engine: Engine, schema: str | None, timeout: float | None, for_lock: float = math.inf
+    ) -> None:
         self.engine = engine
         self.schema = schema
         self.server = Server.behind(engine)
         self.patience = Patience(timeout)
-        self.settings = commands.settings(self.patience)
+        self.settings = commands.settings(self.patience, for_lock)
 
 
 class StoreConnection(ABC):

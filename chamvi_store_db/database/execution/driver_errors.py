@@ -54,8 +54,8 @@ def translate(error: Exception, schema: str | None, *, lost: bool = False) -> Ex
         where = "this database" if schema is None else f"the schema {quoted(schema)}"
         naming = "" if schema is None else ", naming that schema (-x schema=, --schema or schema=)"
         result = SchemaError(
-            f"the store's tables in {where} are missing or out of date. Run `alembic upgrade head` or"
-            f" `chamvi-store migrate`, or call migrate_store(engine){naming}"
+            f"the store's tables in {where} are missing or out of date. Run `chamvi-store migrate` or"
+            f" `alembic upgrade head`, or call migrate_store(engine){naming}"
         )
     else:
         lost = lost or getattr(error, "connection_invalidated", False)

@@ -10,13 +10,12 @@ from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
 from chamvi_store_db.clock import Clock
 from chamvi_store_db.database.execution import driver_errors
-from chamvi_store_db.database.execution.checkout import Checkout, Span
+from chamvi_store_db.database.execution.batches import Call
 from chamvi_store_db.database.execution.commands import (
-    LARGE,
-    ONE_WRITE,
     RELEASE,
     SAVEPOINT,
     UNDO,
+    Afterwards,
     Command,
     Tuples,
     bind,
@@ -31,7 +30,6 @@ T = TypeVar("T")
 R = TypeVar("R")
 Params = Mapping[str, object]
 
-_TRIES: Final = 5
 _NOTHING: Final = read(lambda: select(literal(1).label("one")))
 
 
@@ -49,30 +47,47 @@ class Executor(ABC):
         self._kept: dict[object, Any] = {}
 
     @abstractmethod
-    def _run(self, commands: Sequence[Command], reads: bool) -> list[Tuples]: ...
+    def _run(
+        self, commands: Sequence[Command], reads: bool, then: Afterwards | None = None
+    ) -> list[Tuples]: ...
 
     @abstractmethod
-    def transact(self, work: "Callable[[Executor], T]", *, size: int = 0) -> T:
+    def transact(
+        self, work: "Callable[[Executor], T]", *, size: int = 0, then: Afterwards | None = None
+    ) -> T:
         """Runs the statements of `work` atomically. `size` is about how many bytes they send."""
 
     @abstractmethod
     def transaction(self) -> "AbstractContextManager[Executor]":
         """A transaction for the caller to fill, or a savepoint inside one."""
 
-    def run(self, statement: Statement[Any], params: Params) -> Tuples:
-        """Runs one statement atomically."""
-        return self._run([bind(compiled(statement, self.schema), params)], statement.reads)[0]
+    def run(self, statement: Statement[Any], params: Params, then: Afterwards | None = None) -> Tuples:
+        """Runs one statement atomically. In a caller's transaction, `then` is not sent."""
+        return self._run([bind(compiled(statement, self.schema), params)], statement.reads, then)[0]
 
-    @overload
-    def run_together(self, *calls: tuple[Statement[Any], Params]) -> list[Tuples]: ...
+    def run_urgently(self, statement: Statement[Any], params: Params) -> Tuples:
+        """`run`, however long the line for the pool's connections is."""
+        return self.run(statement, params)
+
+    def run_grouped(self, batch: Statement[Any], call: Call, alone: Callable[[], T]) -> T | Tuples:
+        """The call's row from a statement that it shares with others, or else the result of `alone`."""
+        return alone()
 
     @overload
     def run_together(
-        self, *calls: tuple[Statement[Any], Params], unless_duplicate: bool
+        self, *calls: tuple[Statement[Any], Params], then: Afterwards | None = None
+    ) -> list[Tuples]: ...
+
+    @overload
+    def run_together(
+        self, *calls: tuple[Statement[Any], Params], then: Afterwards | None = None, unless_duplicate: bool
     ) -> list[Tuples] | None: ...
 
     def run_together(
-        self, *calls: tuple[Statement[Any], Params], unless_duplicate: bool = False
+        self,
+        *calls: tuple[Statement[Any], Params],
+        then: Afterwards | None = None,
+        unless_duplicate: bool = False,
     ) -> list[Tuples] | None:
         """Runs statements in order, atomically. Each sees what committed while those before it waited.
 
@@ -81,8 +96,8 @@ class Executor(ABC):
         commands = [bind(compiled(statement, self.schema), params) for statement, params in calls]
         reads = all(statement.reads for statement, _ in calls)
         if unless_duplicate:
-            return self._unless_duplicate(lambda: self._run(commands, reads))
-        return self._run(commands, reads)
+            return self._unless_duplicate(lambda: self._run(commands, reads, then))
+        return self._run(commands, reads, then)
 
     def kept(self, kind: "Callable[[Executor], T]") -> T:
         """The one `kind(root)` that a store and its views share, where `root` is the store's own executor."""
@@ -137,7 +152,7 @@ class TransactionExecutor(Executor):
         self.root, self._kept = parent.root, parent._kept
         self._connection = connection
 
-    def _run(self, commands: Sequence[Command], reads: bool) -> list[Tuples]:
+    def _run(self, commands: Sequence[Command], reads: bool, then: Afterwards | None = None) -> list[Tuples]:
         connection = self._connection()
         try:
             return connection.run(commands)
@@ -146,7 +161,7 @@ class TransactionExecutor(Executor):
                 connection.abandon()
             raise
 
-    def transact(self, work: Callable[[Executor], T], *, size: int = 0) -> T:
+    def transact(self, work: Callable[[Executor], T], *, size: int = 0, then: Afterwards | None = None) -> T:
         return work(self)
 
     @contextmanager
@@ -166,51 +181,3 @@ class TransactionExecutor(Executor):
 
     def _recoverable(self) -> AbstractContextManager[object]:
         return self.transaction()
-
-
-class PoolExecutor(Executor):
-    """Borrows a connection for each call, and hands it back as it was."""
-
-    def _run(self, commands: Sequence[Command], reads: bool) -> list[Tuples]:
-        if not commands:
-            return []
-        span: Span = "statement"
-        size = commands[0].size
-        if len(commands) > 1:
-            span, size = "flight", sum(command.size for command in commands)
-            if size > ONE_WRITE:  # no timeout of the server's runs in the middle of a flight
-                return self._retrying(
-                    lambda connection: [connection.run([each])[0] for each in commands],
-                    "call",
-                    reads,
-                    size,
-                )
-        return self._retrying(lambda connection: connection.run(commands), span, reads, size)
-
-    def transact(self, work: Callable[[Executor], T], *, size: int = 0) -> T:
-        return self._retrying(lambda connection: work(self.joining(connection.still_open)), "call", size=size)
-
-    @contextmanager
-    def transaction(self) -> Iterator[Executor]:
-        with Checkout(self.terms, "block") as connection:
-            yield self.joining(connection.still_open)
-
-    def _retrying(self, work: Callable[[Checkout], T], span: Span, reads: bool = False, size: int = 0) -> T:
-        """Repeats only what is known to have had no effect. A write that got no answer may have committed."""
-        tries, renewed = 0, False
-        while True:
-            tries += 1
-            try:
-                with Checkout(self.terms, span, large=size > LARGE) as connection:
-                    return work(connection)
-            except DBAPIError as error:
-                if tries == _TRIES or isinstance(error.orig, driver_errors.NoAnswer):
-                    raise
-                if driver_errors.is_conflict(error):
-                    span = "flight" if span == "statement" else span
-                elif not driver_errors.is_forgotten(error.orig):
-                    if renewed or not (
-                        driver_errors.is_outdated(error) or (reads and error.connection_invalidated)
-                    ):
-                        raise
-                    renewed = True

@@ -47,20 +47,19 @@ class Gate:
         self._lock = threading.RLock()  # a finalizer may leave while its thread is in here
 
     @staticmethod
-    def before(engine: Engine) -> "Gate":
-        """The one gate of the engine's pool. `dispose`, as after a fork, makes a new pool."""
-        pool = engine.pool
+    def before(pool: Pool, engine: Engine) -> "Gate":
+        """The pool's one gate. `dispose`, as after a fork, gives the engine a new pool."""
         if (gate := _gates.get(pool)) is None:
             new = Gate(pool)
             if (gate := _gates.setdefault(pool, new)) is new:
                 internals.intercept_connects(pool, partial(connect_in_time, is_async=engine.dialect.is_async))
         return gate
 
-    def enter(self, pool: Pool, seconds: float | None, *, large: bool) -> Lane:
+    def enter(self, pool: Pool, seconds: float | None, *, large: bool, urgent: bool = False) -> Lane:
         """Returns when the pool has a connection for the caller. A line that moves is never too long."""
         if seconds is not None and self._pool_timeout is not None:
             seconds = min(seconds, self._pool_timeout)
-        lane = self._admit(seconds, large)
+        lane = self._admit(seconds, large, urgent)
         try:
             # The application may hold the rest.
             if (
@@ -88,14 +87,15 @@ class Gate:
             waiter.granted.append(lane)
         waiter.signal.set()
 
-    def _admit(self, seconds: float | None, large: bool) -> Lane:
+    def _admit(self, seconds: float | None, large: bool, urgent: bool) -> Lane:
         with self._lock:
             lane = self._common if self._common.free or large else self._last
             if lane.free:
                 lane.free -= 1
                 return lane
             line = self._large if large else self._small
-            line.append(waiter := _Waiter(next(self._numbers), Signal(), []))
+            waiter = _Waiter(-1 if urgent else next(self._numbers), Signal(), [])
+            line.insert(0 if urgent else len(line), waiter)
         try:
             left = seconds
             while not waiter.signal.wait(left) and not waiter.granted:

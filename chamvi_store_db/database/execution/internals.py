@@ -62,9 +62,11 @@ def is_observed(target: Engine | Connection) -> bool:
 
     Otherwise SQLAlchemy's `Connection` would only add its cost, which about equals a small read's.
     """
-    engine = target.engine
-    listening = target._has_events or engine._has_events or engine.dialect._has_events
-    return listening or engine.logger.isEnabledFor(logging.INFO)
+    return has_listeners(target) or target.engine.logger.isEnabledFor(logging.INFO)
+
+
+def has_listeners(target: Engine | Connection) -> bool:
+    return target._has_events or target.engine._has_events or target.dialect._has_events
 
 
 def capacity(pool: QueuePool) -> int | None:

@@ -1,12 +1,16 @@
 """Shows statements to an engine's listeners and its log, while the store sends them itself."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar, copy_context
 from types import FrameType
 from typing import Any, Final
 
-from sqlalchemy import Connection
+from opentelemetry.context import Context
+from opentelemetry.trace import Span
+from sqlalchemy import Connection, Engine
 
+from chamvi_store_db.database.execution import internals
 from chamvi_store_db.database.execution.commands import Command, Tuples
 
 Send = Callable[[Sequence[Command]], list[Tuples]]
@@ -23,6 +27,7 @@ class _Hidden:
 
 
 _HIDDEN: Final = _Hidden()
+_label: Final = ContextVar("chamvi_label", default="")
 
 
 def announced(connection: Connection, commands: Sequence[Command], send: Send) -> list[Tuples]:
@@ -46,7 +51,7 @@ class _Cursor:
         self._pooled: Any = connection.connection
         self._commands = commands
         self._send = send
-        self._label = _label()
+        self._label = _label.get() or label()
         self._shown = ""
         self._agreed: list[Command] = []
         self._real: Any = None
@@ -87,7 +92,7 @@ class _Cursor:
         return getattr(self._real, name)
 
 
-def _label() -> str:
+def label() -> str:
     """A comment that names the public method under way, such as `state.set`."""
     call = "store"
     frame: FrameType | None = sys._getframe(1)
@@ -96,3 +101,30 @@ def _label() -> str:
             call = f"{module.split('.')[2]}.{frame.f_code.co_name}"
         frame = frame.f_back
     return f"/* chamvi {call} */ "
+
+
+def labelled(label: str, work: Callable[[], None]) -> None:
+    """For work that goes on outside the frames of its call."""
+    token = _label.set(label)
+    try:
+        work()
+    finally:
+        _label.reset(token)
+
+
+def context(engine: Engine) -> Hashable | None:
+    """Equal for callers that the engine's listeners cannot tell apart, other than by a trace's span.
+
+    It is `None` on a thread, where a listener may read a `threading.local`, which cannot be compared.
+    """
+    if not (internals.has_listeners(engine) or engine.pool.dispatch.checkout):
+        return ()
+    if not engine.dialect.is_async:
+        return None
+    seen: list[tuple[object, int]] = []
+    for variable, value in copy_context().items():
+        if isinstance(value, Context):
+            seen += [(key, id(each)) for key, each in value.items() if not isinstance(each, Span)]
+        elif not variable.name.startswith("chamvi") and not type(value).__module__.startswith("sentry_sdk."):
+            seen.append((variable, id(value)))
+    return frozenset(seen)

@@ -9,13 +9,17 @@ from psycopg.adapt import PyFormat
 from sqlalchemy import BindParameter
 from sqlalchemy.dialects.postgresql.psycopg import PGCompiler_psycopg, PGDialect_psycopg
 
+from chamvi_store_db.database.execution.arrays import PACKERS, Packer
+
 R = TypeVar("R")
 
 _SCHEMA: Final = "chamvi_schema_placeholder"
 _PLACEHOLDER: Final = re.compile(rf"%\((\w+)\)s|{_SCHEMA}\.")
 _CAST: Final = re.compile(r"%\((\w+)\)s(?:::(\w+(?: WITH TIME ZONE)?(?:\[\])?))?")
 # For the other types, the binary form depends on more than the Python value, or saves nothing.
-_SENT_IN_BINARY: Final = ("BYTEA", "BYTEA[]", "JSON", "INTERVAL", "TIMESTAMP WITH TIME ZONE")
+_SENT_IN_BINARY: Final = ("BYTEA", "JSON", "INTERVAL", "TIMESTAMP WITH TIME ZONE", *PACKERS)
+NUMBERS: Final = "numbers"
+"""The parameter that makes a statement one for many calls. See `database/calls.py`."""
 
 
 class _Compiler(PGCompiler_psycopg):
@@ -44,8 +48,8 @@ class Compiled(NamedTuple):
     parameters: tuple[str, ...]
     formats: list[int]
     dump_formats: tuple[PyFormat, ...]
-    byte_lists: tuple[int, ...]
-    """The positions of the parameters that are arrays of bytes."""
+    arrays: tuple[tuple[int, Packer], ...]
+    """The positions of the parameters that are arrays."""
 
 
 class Statement(Generic[R]):
@@ -64,7 +68,18 @@ class Statement(Generic[R]):
         text = query.compile(
             dialect=_DIALECT, schema_translate_map={None: _SCHEMA}, render_schema_translate=True
         ).string
+        if f"%({NUMBERS})s" in text:
+            text = _CAST.sub(_of_each_call, text)
         return text, tuple(query.exported_columns.keys())
+
+
+def _of_each_call(parameter: re.Match[str]) -> str:
+    name, cast = parameter.groups()
+    if name == NUMBERS:
+        return parameter[0]
+    if cast.endswith("[]"):
+        return f"(%({name})s::TEXT[])[number]::{cast}"
+    return f"({parameter[0]}[])[number]"
 
 
 def read(build: Callable[[], Any]) -> Statement[Any]:
@@ -101,5 +116,5 @@ def compiled(statement: Statement[Any], schema: str | None) -> Compiled:
         tuple(numbers),
         list(map(int, binary)),
         tuple(PyFormat.BINARY if each else PyFormat.TEXT for each in binary),
-        tuple(index for index, name in enumerate(numbers) if casts[name] == "BYTEA[]"),
+        tuple((index, PACKERS[casts[name]]) for index, name in enumerate(numbers) if casts[name] in PACKERS),
     )

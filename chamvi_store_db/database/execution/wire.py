@@ -21,8 +21,8 @@ from psycopg.pq.abc import PGconn, PGresult
 from sqlalchemy import Dialect, Engine
 
 from chamvi_store_db.database.execution import driver_errors, internals
+from chamvi_store_db.database.execution.arrays import ADAPTERS
 from chamvi_store_db.database.execution.commands import (
-    ADAPTERS,
     LARGE,
     RELEASE,
     SAVEPOINT,
@@ -172,6 +172,9 @@ class Wire:
                     del self._names[sql]
         if (error := flight.error) is None:
             return flight.results
+        is_refusal = error.sqlstate and not self.driver.closed
+        if is_refusal and commands[-1].may_fail and len(flight.results) >= len(commands) - 1:
+            return flight.results
         if driver_errors.is_stale_statement(error):
             self._server.loses_statements |= not self._is_direct and driver_errors.is_forgotten(error)
             self._forget()
@@ -183,7 +186,7 @@ class Wire:
         """Returns the statements that are being prepared, each with the position of that step's result."""
         pgconn, names = self.pgconn, self._names
         parsed: list[tuple[int, bytes]] = []
-        for position, (sql, repeats, values, formats, _, runs) in enumerate(commands):
+        for position, (sql, repeats, values, formats, _, runs, _) in enumerate(commands):
             name = None
             if repeats and prepares:
                 if name := names.get(sql):

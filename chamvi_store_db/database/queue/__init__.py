@@ -8,6 +8,8 @@ from sqlalchemy import func, or_, select, true
 from chamvi_store_db.concurrency import Signal
 from chamvi_store_db.database.base import DatabaseRepository
 from chamvi_store_db.database.checkpoints import DatabaseCheckpointTable
+from chamvi_store_db.database.execution.batches import Call
+from chamvi_store_db.database.execution.commands import Tuples
 from chamvi_store_db.database.execution.executor import Executor, Params
 from chamvi_store_db.database.execution.statements import Statement, read
 from chamvi_store_db.database.queue import agent_limits, intake, progress
@@ -38,7 +40,7 @@ from chamvi_store_db.repositories.waiting import SharedPoll
 from chamvi_store_db.rows.conversation_checks import unknown_scope
 from chamvi_store_db.rows.guards import Change
 from chamvi_store_db.rows.idempotency import KeyRow
-from chamvi_store_db.rows.runs import RunRow, to_progress
+from chamvi_store_db.rows.runs import RunRow
 from chamvi_store_db.rows.times import utc
 from chamvi_store_db.transcripts.deltas import Delta
 
@@ -76,15 +78,23 @@ class DatabaseQueueTable(QueueTable):
         self._executor = executor
         self._claimer = Claimer(executor)
         self.runs = DatabaseRunTable(executor)
+        self._notice = self.runs.wakeups.notice
 
     def enqueue(self, row: RunRow, key: KeyRow | None, now: datetime) -> IdempotencyClaim:
         keyed, bound = row["key_place"] is not None, bool(row["conversation_scope_id"])
-        statement, more = (
-            intake.enqueue(keyed, bound, row["is_child"], key is not None),
-            {**(key or {}), "now": now},
-        )
-        while (found := self.runs.join_line(statement, row, more, unless_duplicate=key is not None)) == []:
-            pass
+        statement = intake.enqueue(keyed, bound, row["is_child"], key is not None)
+        params = {**row, **(key or {}), "now": now}
+
+        def alone() -> Tuples | None:
+            while (found := self.runs.join_line(statement, params, unless_duplicate=key is not None)) == []:
+                pass
+            return found
+
+        if keyed or row["is_child"]:
+            found = alone()
+        else:
+            call = Call(params, (row["id"], key["digest"]) if key else (row["id"],), self._notice)
+            found = self._executor.run_grouped(intake.enqueue_each(bound, key is not None), call, alone)
         created, run_id = (False, row["id"]) if found is None else found[0]
         if run_id is None:
             raise unknown_scope()
@@ -109,7 +119,7 @@ class DatabaseQueueTable(QueueTable):
                 "key_run_ids": [key["run_id"] for key in keys],
             }
             calls.insert(0, (intake.CLAIM_KEYS, {**keys[0], **arrays, "now": now}))
-        duplicates: dict[str, str] = dict(self._executor.run_together(*calls)[-1])
+        duplicates: dict[str, str] = dict(self._executor.run_together(*calls, then=self._notice)[-1])
         self.runs.announce()
         return duplicates
 
@@ -120,8 +130,7 @@ class DatabaseQueueTable(QueueTable):
         return self._claimer.outlook(agents, now)
 
     def record(self, write: ProgressWrite, delta: Delta | None) -> Progress | None:
-        row = self._executor.row(*progress.progress_statement(write, delta))
-        return None if row is None else to_progress(row)
+        return progress.record(self._executor, write, delta)
 
     def renew(self, claims: list[tuple[str, str]], lease: Change) -> dict[tuple[str, str], Renewal]:
         """It waits for no lock, so one run in a long transaction cannot cost the others their leases."""
@@ -129,7 +138,7 @@ class DatabaseQueueTable(QueueTable):
         statement, renewals = progress.renew(bind(lease, params)), {}
         for pause in (*_PAUSES, None):
             params.update(ids=[id for id, _ in claims], owners=[owner for _, owner in claims])
-            (row,) = self._executor.rows(statement, params)
+            (row,) = named(statement, self._executor.run_urgently(statement, params))
             cancelled, needs_room = set(row["cancelled"] or ()), set(row["needs_room"] or ())
             locked = dict(zip(row["locked"] or (), row["expiries"] or (), strict=True))
             for number in row["fenced"] or ():
@@ -151,18 +160,18 @@ class DatabaseQueueTable(QueueTable):
     def pause_for(self, id: str, change: Change, awaited: list[str]) -> RunRow | None:
         params: dict[str, object] = {"id": id, "ids": awaited}
         statement = waits.pause_for(bind(change, params))
-        _, rows = self._executor.run_together((waits.MARK, params), (statement, params))
+        _, rows = self._executor.run_together((waits.MARK, params), (statement, params), then=self._notice)
         self.runs.announce()
         return self.runs.whole(named(statement, rows), change.columns)
 
     def cancel(self, id: str | None, cancel: Cancel) -> tuple[RunRow | None, list[str]]:
-        rows, family = cancel_family(self._executor, id, cancel)
+        rows, family = cancel_family(self._executor, id, cancel, self._notice)
         self.runs.announce()
         return self.runs.whole(rows, {}), family
 
     def set_limit(self, agent: str, running: int | None) -> None:
         statement = agent_limits.REMOVE if running is None else agent_limits.SET
-        self._executor.run(statement, {"agent": agent, "running": running, "locked_by": 0})
+        self._executor.run(statement, {"agent": agent, "running": running, "locked_by": 0}, self._notice)
         self.runs.announce()
 
     def limits(self) -> dict[str, int]:

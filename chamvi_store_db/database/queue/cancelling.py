@@ -4,6 +4,7 @@ from typing import Any, Final
 
 from sqlalchemy import select, true, update
 
+from chamvi_store_db.database.execution.commands import Afterwards
 from chamvi_store_db.database.execution.executor import Executor, Params
 from chamvi_store_db.database.execution.statements import Statement, read, variants
 from chamvi_store_db.database.runs import families, key_lines, waits
@@ -38,7 +39,13 @@ _RESULT: Final = read(
 
 
 def _cancel(
-    executor: Executor, id: str | None, ids: list[str | None], cancel: Cancel, token: int, alone: bool
+    executor: Executor,
+    id: str | None,
+    ids: list[str | None],
+    cancel: Cancel,
+    token: int,
+    then: Afterwards,
+    alone: bool,
 ) -> list[Any]:
     params: dict[str, object] = {"id": id, "ids": ids, "token": token, "now": cancel.end.now}
     calls: list[tuple[Statement[Any], Params]] = [(key_lines.lock("the runs'"), params)]
@@ -47,18 +54,20 @@ def _cancel(
         own = dict(params)
         calls.append((_apply(bind(change, own), alone), own))
     calls += [(each, params) for each in (waits.wake(True), _RESULT, key_lines.settle("the runs'"))]
-    return named(_RESULT, executor.run_together(*calls)[-2])
+    return named(_RESULT, executor.run_together(*calls, then=then)[-2])
 
 
-def cancel_family(executor: Executor, id: str | None, cancel: Cancel) -> tuple[list[Any], list[str]]:
+def cancel_family(
+    executor: Executor, id: str | None, cancel: Cancel, then: Afterwards
+) -> tuple[list[Any], list[str]]:
     """The run's row, if it is stored, and its family's ids. With no children, it takes one round trip."""
     token = new_token()
-    rows = _cancel(executor, id, [id], cancel, token, alone=True)
+    rows = _cancel(executor, id, [id], cancel, token, then, alone=True)
     if id is None or not rows or not rows[0]["needs_more"]:
         return rows, []
 
     def with_children(transaction: Executor) -> tuple[list[Any], list[str]]:
         family = list(families.lock_family(transaction, "id", id, [id], token))
-        return _cancel(transaction, id, [*family], cancel, token, alone=False), family
+        return _cancel(transaction, id, [*family], cancel, token, then, alone=False), family
 
-    return executor.transact(with_children)
+    return executor.transact(with_children, then=then)

@@ -5,6 +5,7 @@ from typing import Any, Final
 from sqlalchemy import case, false, func, null, or_, select, true, union_all
 
 from chamvi_store_db.database.base import scope_gate
+from chamvi_store_db.database.calls import numbered
 from chamvi_store_db.database.execution.statements import variants, write
 from chamvi_store_db.database.idempotency import claim_key
 from chamvi_store_db.database.runs.table import insert_run, joining
@@ -15,8 +16,10 @@ from chamvi_store_db.database.sql import (
     Sql,
     array_param,
     constant,
+    found,
     matches,
     param,
+    params,
     upsert,
 )
 from chamvi_store_db.repositories.queue.transitions import STILLBORN
@@ -66,6 +69,24 @@ def enqueue(keyed: bool, bound: bool, is_child: bool, has_key: bool) -> Any:
         select(false(), stored.c.id).where(~select(live).exists(), *gate),
         *unknown_scope,
     )
+
+
+@variants()
+def enqueue_each(bound: bool, has_key: bool) -> Any:
+    """`enqueue` for many calls. It serves those whose id and key are new."""
+    calls = numbered()
+    chosen = select(param(RUNS.c.id).label("id"), calls.c.number).where(*scope_gate(bound, True))
+    if has_key:
+        is_new = chosen.where(~found(select(true()).where(*matches(RUNS, "id")))).cte("is_new")
+        source = select(*params(KEYS).values()).select_from(is_new).order_by(param(KEYS.c.digest))
+        # The earliest time serves them all: a key that has expired since is left to its call alone.
+        earliest = select(func.min(NOW)).select_from(numbered()).scalar_subquery()
+        won = upsert(KEYS, source=source, where=KEYS.c.expires_at <= earliest).returning(KEYS.c.run_id)
+        chosen = select(is_new).where(is_new.c.id.in_(select(won.cte("won"))))
+    runs = chosen.cte("runs")
+    new = insert_run({"id": runs.c.id}).returning(RUNS.c.id)
+    inserted = (new if has_key else new.on_conflict_do_nothing(index_elements=["id"])).cte("inserted")
+    return select(true().label("created"), runs).where(runs.c.id.in_(select(inserted)))
 
 
 def _given(*columns: tuple[Sql, str]) -> Any:

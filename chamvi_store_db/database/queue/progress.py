@@ -5,9 +5,12 @@ from typing import Any, NamedTuple
 from sqlalchemy import case, false, func, or_, select, true, update
 
 from chamvi_store_db.database.base import scope_gate
+from chamvi_store_db.database.calls import locked_runs, number, row_of
 from chamvi_store_db.database.checkpoints import SaveShape, bind_checkpoint, save_checkpoint
-from chamvi_store_db.database.execution.executor import Params
-from chamvi_store_db.database.execution.statements import Statement, variants
+from chamvi_store_db.database.execution.batches import Call
+from chamvi_store_db.database.execution.commands import Tuples
+from chamvi_store_db.database.execution.executor import Executor
+from chamvi_store_db.database.execution.statements import variants
 from chamvi_store_db.database.queue.agent_limits import needs_room
 from chamvi_store_db.database.runs.updates import Shape, assignments, bind, conditions
 from chamvi_store_db.database.sql import (
@@ -26,9 +29,12 @@ from chamvi_store_db.database.sql import (
     readable,
     unindexed,
 )
-from chamvi_store_db.database.steps import bind_steps, insert_steps
+from chamvi_store_db.database.steps import FEW_STEPS, bind_steps, insert_steps
+from chamvi_store_db.records.runs import Progress
 from chamvi_store_db.repositories.queue.backend import ProgressWrite
 from chamvi_store_db.repositories.queue.transitions import ADVANCED
+from chamvi_store_db.rows.guards import Change
+from chamvi_store_db.rows.times import utc
 from chamvi_store_db.transcripts.deltas import Delta
 
 
@@ -40,84 +46,68 @@ class _Progress(NamedTuple):
     checkpoint: SaveShape | None
 
 
-def progress_statement(write: ProgressWrite, delta: Delta | None) -> tuple[Statement[Any], Params]:
+def record(executor: Executor, write: ProgressWrite, delta: Delta | None) -> Progress | None:
     values: dict[str, object] = {"id": write.run_id}
     change, checkpoint = write.change, None
     if write.checkpoint and delta:
         checkpoint = bind_checkpoint(write.checkpoint, delta, values)
-        if delta.base and delta.base.step_index < delta.hint.head.step_index:
-            change = change._replace(
-                columns={**change.columns, **ADVANCED}
-            )  # an append names the step that it follows
+        if delta.base and delta.base.step_index < delta.hint.head.step_index:  # any other finds out in SQL
+            change = Change(change.guard, {**change.columns, **ADVANCED}, change.now)
     has_keys = any(step["key"] is not None for step in write.steps)
-    shape = _Progress(
-        bind(change, values), write.needs_room, bind_steps(write.steps, values), has_keys, checkpoint
-    )
-    return _record(shape), values
+    steps = bind_steps(write.steps, values)
+    shape = _Progress(bind(change, values), write.needs_room, steps, has_keys, checkpoint)
+
+    def alone() -> Tuples:
+        return executor.run(_record(shape, False), values)
+
+    if steps > FEW_STEPS:
+        rows = alone()
+    else:
+        rows = executor.run_grouped(_record(shape, True), Call(values, (write.run_id,)), alone)
+    return Progress(bool(rows[0][0]), utc(rows[0][1])) if rows else None
 
 
 @variants()
-def _record(shape: _Progress) -> Any:
+def _record(shape: _Progress, many: bool) -> Any:
     """Every write depends on the run's row, locked where the fence holds.
 
     A takeover that commits first fails the fence when the lock is granted. One that comes later waits.
     """
-    this_run, values = RUNS.c.id == param(RUNS.c.id), assignments(shape.change)
+    values, checkpoint = assignments(shape.change), shape.checkpoint
     fence = [*conditions(shape.change), *([~needs_room(RUNS)] if shape.needs_room else [])]
     answer = RUNS.c.cancel_requested, readable(RUNS.c.claim_expires_at)
-    if not shape.checkpoint and not shape.has_keys:
-        statement = update(RUNS).where(this_run, *fence).values(values).returning(*answer)
-        if not shape.steps:
-            return statement
-        updated = select(statement.cte("updated"))
-        return updated.add_cte(insert_steps(shape.steps, updated.exists(), False).cte("steps"))
+    if not (many or checkpoint or shape.steps):
+        return update(RUNS).where(*matches(RUNS, "id"), *fence).values(values).returning(*answer)
 
-    replaces = shape.checkpoint is not None and not shape.checkpoint.appends
-    not_earlier = CHECKPOINTS.c.step_index >= param(CHECKPOINTS.c.step_index)
-    is_later = (
-        ~found(select(true()).where(*matches(CHECKPOINTS, "run_id"), not_earlier)) if replaces else false()
+    replaces = checkpoint is not None and not checkpoint.appends
+    not_earlier = select(true()).where(
+        *matches(CHECKPOINTS, "run_id"), CHECKPOINTS.c.step_index >= param(CHECKPOINTS.c.step_index)
     )
-    bound = scope_gate(shape.checkpoint is not None and shape.checkpoint.bound)
-    run = (
-        select(is_later.label("is_later"))
-        .where(this_run, *fence, *bound)
-        .with_for_update(key_share=True)
-        .cte("run")
-    )
-    gate: Sql = select(run).exists()
+    is_later = ~found(not_earlier) if replaces else false()
+    bound = scope_gate(checkpoint is not None and checkpoint.bound, many)
+    runs = locked_runs(many, [*fence, *bound], is_later.label("is_later"))
     writes: list[Any] = []
-    if shape.checkpoint:  # one that does not fit writes nothing at all, and is offered again in another form
-        gate, writes = save_checkpoint(gate, shape.checkpoint)
-    advanced: Sql = run.c.is_later
-    facts = []
+    if checkpoint:  # one that does not fit writes nothing at all, and is offered again in another form
+        runs, writes = save_checkpoint(runs, checkpoint)
+    advanced: Sql = runs.c.is_later
     if shape.has_keys:
-        steps = (
-            insert_steps(shape.steps, gate, True)
-            .returning((STEPS.c.key.is_not(None) & STEPS.c.error.is_(None)).label("advances"))
-            .cte("steps")
+        advances = (STEPS.c.key.is_not(None) & STEPS.c.error.is_(None)).label("advances")
+        steps = insert_steps(shape.steps, runs, True).returning(STEPS.c.run_id, advances).cte("steps")
+        stored = select(steps.c.run_id)
+        facts = (
+            or_(advanced, runs.c.id.in_(stored.where(steps.c.advances))).label("advanced"),
+            runs.c.id.in_(stored).label("is_news"),
         )
-        advanced = or_(advanced, select(steps).where(steps.c.advances).exists())
-        facts.append(select(steps).exists().label("is_news"))
+        runs = select(runs, *facts).cte("outcome").prefix_with("MATERIALIZED")
+        advanced = runs.c.advanced
+        if "usage" in values:  # a repeat that arrives late must not take the total back
+            values["usage"] = case((runs.c.is_news, values["usage"]), else_=RUNS.c.usage)
     elif shape.steps:
-        writes.append(insert_steps(shape.steps, gate, False).cte("steps"))
-    outcome = (
-        select(advanced.label("advanced"), *facts)
-        .select_from(run)
-        .where(gate)
-        .cte("outcome")
-        .prefix_with("MATERIALIZED")
-    )
+        writes.append(insert_steps(shape.steps, runs, False).cte("steps"))
     for name, value in ADVANCED.items() if replaces or shape.has_keys else ():
-        values.setdefault(name, case((outcome.c.advanced, constant(value)), else_=RUNS.c[name]))
-    if shape.has_keys and "usage" in values:  # a repeat that arrives late must not take the total back
-        values["usage"] = case((outcome.c.is_news, values["usage"]), else_=RUNS.c.usage)
-    return (
-        update(RUNS)
-        .where(this_run, outcome.c.advanced.is_not(None))
-        .values(values)
-        .returning(*answer)
-        .add_cte(*writes)
-    )
+        values.setdefault(name, case((advanced, constant(value)), else_=RUNS.c[name]))
+    statement = update(RUNS).where(row_of(RUNS, runs)).values(values)
+    return statement.returning(*answer, *number(runs)).add_cte(*writes)
 
 
 @variants()

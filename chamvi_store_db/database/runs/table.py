@@ -8,6 +8,7 @@ from sqlalchemy import and_, case, select, true
 from sqlalchemy.dialects.postgresql import insert
 
 from chamvi_store_db.database.base import known_scope, scope_gate
+from chamvi_store_db.database.execution.batches import Call
 from chamvi_store_db.database.execution.commands import Tuples
 from chamvi_store_db.database.execution.executor import Executor, Params
 from chamvi_store_db.database.execution.statements import Statement, read, variants
@@ -16,7 +17,7 @@ from chamvi_store_db.database.runs.results import GET, completed
 from chamvi_store_db.database.sql import RUNS, Sql, found, param, params
 from chamvi_store_db.database.wakeups import DatabaseWakeups
 from chamvi_store_db.records.runs import TERMINAL, UNFINISHED
-from chamvi_store_db.repositories.run_table import RunTable, Ties, not_found
+from chamvi_store_db.repositories.run_table import RunTable, Ties, may_wake, not_found
 from chamvi_store_db.rows.conversation_checks import unknown_scope
 from chamvi_store_db.rows.guards import Change
 from chamvi_store_db.rows.runs import GIVEN_COLUMNS, RunRow
@@ -67,15 +68,15 @@ def named(statement: Statement[Any], rows: Tuples) -> list[Any]:
 
 
 class DatabaseRunTable(RunTable):
+    wakeups: DatabaseWakeups
+
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
         self.in_transaction = executor is not executor.root
         self.wakeups = executor.kept(DatabaseWakeups)
 
     def insert(self, row: RunRow) -> bool:
-        found = self.join_line(
-            _insert(row["key_place"] is not None, bool(row["conversation_scope_id"])), row, {}
-        )
+        found = self.join_line(_insert(row["key_place"] is not None, bool(row["conversation_scope_id"])), row)
         if not found:
             raise unknown_scope()
         if found[0][0] and row["status"] in UNFINISHED:
@@ -83,14 +84,17 @@ class DatabaseRunTable(RunTable):
         return bool(found[0][0])
 
     def join_line(
-        self, statement: Statement[Any], row: RunRow, more: Params, *, unless_duplicate: bool = False
+        self, statement: Statement[Any], params: Params, *, unless_duplicate: bool = False
     ) -> Tuples | None:
         """Runs a statement that inserts the run, under the lock of the line that it joins."""
-        params, statements = {**row, **more, "token": new_token()}, [statement]
-        if row["key_place"] is not None:
+        statements = [statement]
+        if params["key_place"] is not None:
+            params = {**params, "token": new_token()}
             statements = [key_lines.lock("the new run's"), statement, key_lines.settle("the new run's")]
         results = self._executor.run_together(
-            *((each, params) for each in statements), unless_duplicate=unless_duplicate
+            *((each, params) for each in statements),
+            then=self.wakeups.notice,
+            unless_duplicate=unless_duplicate,
         )
         return None if results is None else results[statements.index(statement)]
 
@@ -105,7 +109,7 @@ class DatabaseRunTable(RunTable):
         return bool(self._executor.run(updates.change_claim(updates.bind(change, params)), params))
 
     def try_change(self, id: str | None, change: Change, ties: Ties) -> RunRow | None:
-        params: dict[str, object] = {"id": id, "token": new_token()}
+        params: dict[str, object] = {"id": id}
         lines: key_lines.Source = "the run's"
         if not change.moves:
             ties = Ties(keyed=False, awaited=False)
@@ -114,15 +118,27 @@ class DatabaseRunTable(RunTable):
                 return None
             change, lines = _between_lines(old, change, params), "the old and the new"
         shape = updates.bind(change, params)
-        statements = [main := updates.change_run(shape, ties)]
+        statements = [main := updates.change_run(shape, ties, False)]
         if change.moves and change.columns.get("status") == "queued":
             statements.insert(0, updates.arrive_anew(shape, ties))
         if ties.awaited and change.columns.get("status") in TERMINAL:
             statements.append(waits.wake(False))
         if ties.keyed:
+            params["token"] = new_token()
             statements = [key_lines.lock(lines), *statements, key_lines.settle(lines)]
-        results = self._executor.run_together(*((each, params) for each in statements))
-        return self.whole(named(main, results[statements.index(main)]), change.columns)
+        ends_quietly = change.columns.get("status") in TERMINAL and not (any(ties) or self.wakeups.saw_limits)
+        then = self.wakeups.notice if may_wake(change) and not ends_quietly else None
+
+        def alone() -> Tuples:
+            results = self._executor.run_together(*((each, params) for each in statements), then=then)
+            return results[statements.index(main)]
+
+        if len(statements) > 1 or shape.binds_scope:
+            rows = alone()
+        else:
+            batch = updates.change_run(shape, ties, True)
+            rows = self._executor.run_grouped(batch, Call(params, (id,), then), alone)
+        return self.whole(named(main, rows), change.columns)
 
     def whole(self, rows: list[Any], written: Mapping[str, object]) -> RunRow | None:
         """The one run that a write returned, if it returned any."""

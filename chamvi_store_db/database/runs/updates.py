@@ -2,12 +2,13 @@
 
 from typing import Any, NamedTuple
 
-from sqlalchemy import and_, case, false, literal_column, null, or_, update
+from sqlalchemy import and_, case, false, literal, literal_column, null, or_, update
 
 from chamvi_store_db.database.base import scope_gate
+from chamvi_store_db.database.calls import CALL_COUNT, locked_runs, row_of
 from chamvi_store_db.database.execution.statements import variants
 from chamvi_store_db.database.runs import key_lines
-from chamvi_store_db.database.runs.results import bounded_columns
+from chamvi_store_db.database.runs.results import RESULT_BYTES, bounded_columns
 from chamvi_store_db.database.sql import NOW, RUNS, Sql, matches, param, params, time_param, unindexed
 from chamvi_store_db.records.runs import TERMINAL
 from chamvi_store_db.repositories.run_table import Ties
@@ -90,9 +91,9 @@ def assignments(shape: Shape) -> dict[str, Sql]:
     return values
 
 
-def _target(shape: Shape, ties: Ties) -> list[Sql]:
+def _allowed(shape: Shape, ties: Ties) -> list[Sql]:
     """A change that can move others is refused for a tie that the statements around it do not look after."""
-    where = [*matches(RUNS, "id"), *conditions(shape)]
+    where = conditions(shape)
     if shape.moves:
         where.append(key_lines.is_locked() if ties.keyed else unindexed(RUNS.c.concurrency_key.is_(None)))
         where += [] if ties.awaited else [~RUNS.c.awaited]
@@ -100,8 +101,12 @@ def _target(shape: Shape, ties: Ties) -> list[Sql]:
 
 
 @variants()
-def change_run(shape: Shape, ties: Ties) -> Any:
-    return update(RUNS).where(*_target(shape, ties)).values(assignments(shape)).returning(*bounded_columns())
+def change_run(shape: Shape, ties: Ties, many: bool) -> Any:
+    statement = update(RUNS).values(assignments(shape))
+    if not many:
+        return statement.where(*matches(RUNS, "id"), *_allowed(shape, ties)).returning(*bounded_columns())
+    runs, share = locked_runs(True, _allowed(shape, ties)), literal(RESULT_BYTES).op("/")(CALL_COUNT)
+    return statement.where(row_of(RUNS, runs)).returning(*bounded_columns(share), runs.c.number)
 
 
 @variants()
@@ -118,4 +123,8 @@ def change_claim(shape: Shape) -> Any:
 def arrive_anew(shape: Shape, ties: Ties) -> Any:
     """Goes before a change that queues the run. DEFAULT cannot stand in a CASE."""
     was_not_queued = unindexed(RUNS.c.status != "queued")
-    return update(RUNS).where(*_target(shape, ties), was_not_queued).values(arrival=literal_column("DEFAULT"))
+    return (
+        update(RUNS)
+        .where(*matches(RUNS, "id"), *_allowed(shape, ties), was_not_queued)
+        .values(arrival=literal_column("DEFAULT"))
+    )

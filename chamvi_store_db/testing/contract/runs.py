@@ -28,8 +28,9 @@ from chamvi_store_db.testing.contract.samples import (
     make_wait,
 )
 
+COUNTED = ("retries", "lost_claims")  # by the queue alone
 OPTIONAL = [field.name for field in fields(Run) if field.default is None]
-REQUIRED = [field.name for field in fields(Run) if field.default is not None]
+REQUIRED = [field.name for field in fields(Run) if field.default is not None and field.name not in COUNTED]
 FILTERS: dict[str, tuple[dict[str, Any], str]] = {
     "nothing": ({}, "abcd"),
     "agent": ({"agent": "billing"}, "cd"),

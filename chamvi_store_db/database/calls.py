@@ -1,0 +1,62 @@
+"""What lets one builder make a statement for a lone call, and for `many` calls at once.
+
+In a statement for many, each parameter stands for the value of the call whose `number` is in scope. So each
+part of it selects from rows that have that column, and it returns a row for each call served, with it last.
+"""
+
+from typing import Any, Final
+
+from sqlalchemy import CTE, FromClause, Integer, Table, bindparam, func, select, true
+from sqlalchemy.dialects.postgresql import ARRAY
+
+from chamvi_store_db.database.execution.statements import NUMBERS
+from chamvi_store_db.database.sql import RUNS, Sql, matches, param, row_address
+
+_NUMBERS: Final = bindparam(NUMBERS, type_=ARRAY(Integer))
+CALL_COUNT: Final = func.cardinality(_NUMBERS)
+
+
+def numbered() -> FromClause:
+    """A row for each call."""
+    return func.unnest(_NUMBERS).table_valued("number").render_derived("call")
+
+
+def number(rows: FromClause) -> list[Sql]:
+    return [rows.c.number] if "number" in rows.c else []
+
+
+def locked_runs(many: bool, where: list[Sql], *columns: Sql) -> CTE:
+    """The run of each call, locked for an update, where the conditions hold.
+
+    A lone call waits for the lock. A batch passes over a run that is locked, or has just been changed.
+    """
+    run = select(RUNS.c.id, *columns).where(*where)
+    if not many:
+        return run.where(*matches(RUNS, "id")).with_for_update(key_share=True).cte("run")
+    address, calls = row_address(RUNS).label("address"), numbered()
+    seen = select(address).where(*matches(RUNS, "id")).limit(1).lateral("seen")
+    locked = (
+        run.add_columns(address)
+        .where(address == seen.c.address)
+        .with_for_update(key_share=True, skip_locked=True)
+        .correlate(seen)
+        .lateral("locked")
+    )
+    joined = calls.join(seen, true()).join(locked, locked.c.address == seen.c.address)
+    return select(locked, calls.c.number).select_from(joined).cte("run")
+
+
+def row_of(table: Table, runs: FromClause) -> Sql:
+    """Joins an UPDATE to the row that each of `locked_runs` has in the table.
+
+    A join on the id could be planned, while the table is small, as a scan of its whole index.
+    """
+    key: Sql = next(iter(table.primary_key))
+    joined = runs.c.id.is_not(None)  # puts them in the statement's FROM
+    if not number(runs):
+        return (key == param(key)) & joined
+    if table is RUNS:
+        return row_address(RUNS) == runs.c.address
+    twin = table.alias("twin")
+    lookup = select(row_address(twin)).where(twin.c[key.name] == runs.c.id).correlate(runs)
+    return (row_address(table) == lookup.scalar_subquery()) & joined

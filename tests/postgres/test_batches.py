@@ -1,0 +1,301 @@
+"""Calls that wait at the same moment share a commit, and each sees what it would have seen alone."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+
+import pytest
+from opentelemetry import baggage, context, trace
+from sqlalchemy import event
+from sqlalchemy.exc import DBAPIError, OperationalError
+
+from chamvi_store_db import Claim, InvalidRunStateError, Progress, ValidationError, create_database_store
+from chamvi_store_db import asyncio as aio
+from chamvi_store_db.database.execution import batches
+from chamvi_store_db.testing.contract.samples import TTL, make_checkpoint, make_full_run, make_step
+from tests.support.operators import wait_until
+
+pytest_plugins = ["tests.support.clients"]
+
+COUNT = 8
+tenant = ContextVar("tenant")
+
+
+@asynccontextmanager
+async def opened(url, count=COUNT, **options):
+    """An async store with its engine, and that many claimed runs."""
+    engine = aio.create_store_engine(url, **options)
+    try:
+        store = aio.create_database_store(engine)
+        await store.queue.submit_many("agent", range(count))
+        yield store, engine.sync_engine, await store.queue.claim_next("worker", TTL, limit=count)
+    finally:
+        await engine.dispose()
+
+
+def on_loop(test):
+    def run(database_url, admin, proxy):
+        asyncio.run(test(database_url, admin, proxy))
+
+    return run
+
+
+def turn(store, run, index=0, name=None):
+    messages = [f"{run.id} {n}" for n in range(index + 1)]
+    steps = [make_step(run.id, 2 * index + n, name=name, output=messages[-1]) for n in range(2)]
+    checkpoint = make_checkpoint(run.id, index, messages=messages)
+    return store.queue.record_progress(run, steps=steps, checkpoint=checkpoint, renew=TTL)
+
+
+def together(calls):
+    return asyncio.gather(*calls, return_exceptions=True)
+
+
+def commits(admin, table="chamvi_steps"):
+    return admin.value(f"SELECT count(DISTINCT xmin::text) FROM {table}")
+
+
+def stepped(admin):
+    return dict(admin.execute("SELECT run_id, count(*) FROM chamvi_steps GROUP BY 1"))
+
+
+def kinds(results):
+    return [type(result) for result in results]
+
+
+@on_loop
+async def test_submits_turns_and_finishes_each_share_one_commit(url, admin, proxy):
+    async with opened(url, 0) as (store, _, _):
+        claims = await together(
+            store.queue.submit("a", n, key=n, labels={"n": f'"{{{n}\\'}) for n in range(COUNT)
+        )
+        assert commits(admin, "chamvi_runs") == commits(admin, "chamvi_idempotency_keys") == 1
+        runs = await store.queue.claim_next("worker", TTL, limit=COUNT)
+        assert [(run.id, run.trigger.payload) for run in runs] == [
+            (c.run_id, n) for n, c in enumerate(claims)
+        ]
+        assert [run.id for run in (await store.runs.find(labels={"n": '"{3\\'})).data] == [runs[3].id]
+        for index in range(3):
+            assert kinds(await together(turn(store, run, index) for run in runs)) == [Progress] * COUNT
+        assert commits(admin) == 3
+        ended = await together(store.queue.finish(run, "completed", output=run.id) for run in runs)
+        assert commits(admin, "chamvi_runs") == 1
+        for run, result in zip(runs, ended, strict=True):
+            messages = [f"{run.id} {n}" for n in range(3)]
+            assert result == await store.runs.find_one(run.id) and result.output == run.id
+            assert (await store.checkpoints.find_one(run.id)).messages == messages
+            steps = [(step.index, step.output) for step in await store.steps.find(run.id)]
+            assert steps == [(n, messages[n // 2]) for n in range(6)]
+
+
+@on_loop
+async def test_a_batch_keeps_every_column_and_gives_back_large_values(url, admin, proxy):
+    async with opened(url, 0) as (store, _, _):
+        full = replace(make_full_run(), status="queued", claim=None, concurrency_key=None, conversation=None)
+        trigger = replace(full.trigger, payload="é" * 20_000, concurrency_key=None, idempotency_key=None)
+        given = [replace(full, id=str(n), trigger=replace(trigger, parent=None)) for n in range(COUNT)]
+        await together(map(store.queue.enqueue, given))
+        assert commits(admin, "chamvi_runs") == 1
+        assert [await store.runs.find_one(run.id) for run in given] == given
+        changed = await together(store.runs.update(run.id, updated_at=run.updated_at) for run in given)
+        assert changed == given and commits(admin, "chamvi_runs") == 1
+
+
+@on_loop
+async def test_a_batch_is_bounded_in_calls_and_in_bytes(url, admin, proxy):
+    async with opened(url, 0) as (store, _, _):
+        await together(store.queue.submit("a") for _ in range(batches.MOST_CALLS + 2))
+        assert commits(admin, "chamvi_runs") == 2
+        await together(store.queue.submit("a", "x" * 60_000) for _ in range(18))
+        assert commits(admin, "chamvi_runs") == 4
+
+
+@on_loop
+async def test_only_the_call_that_is_fenced_or_invalid_fails(url, admin, proxy):
+    async with opened(url) as (store, _, (fenced, invalid, *others)):
+        stale = replace(fenced, claim=Claim("another", fenced.claim.expires_at))
+        calls = [turn(store, stale), turn(store, invalid, name="\0"), *(turn(store, run) for run in others)]
+        assert kinds(await together(calls)) == [InvalidRunStateError, ValidationError, *[Progress] * 6]
+        assert stepped(admin) == {run.id: 2 for run in others} and commits(admin) == 1
+
+
+@on_loop
+async def test_only_the_call_that_fails_on_the_server_fails(url, admin, proxy):
+    admin.execute("ALTER TABLE chamvi_steps ADD CHECK (name <> 'refused')")
+    async with opened(url) as (store, _, runs):
+        results = await together(
+            turn(store, run, name="refused" if run is runs[3] else "fine") for run in runs
+        )
+        assert isinstance(results.pop(3), DBAPIError) and kinds(results) == [Progress] * (COUNT - 1)
+        assert stepped(admin) == {run.id: 2 for run in runs if run is not runs[3]}
+
+
+@pytest.mark.parametrize("table", ["chamvi_runs", "chamvi_checkpoints"])
+def test_calls_on_locked_rows_wait_alone_and_hold_no_lane(database_url, admin, table):
+    key = "id" if table == "chamvi_runs" else "run_id"
+
+    async def play():
+        async with opened(database_url) as (store, _, runs):
+            await together(turn(store, run) for run in runs)
+            held, free = runs[:5], runs[5:]
+            with admin.connection.transaction():
+                ids = [run.id for run in held]
+                admin.execute(f"SELECT FROM {table} WHERE {key} = ANY(%s) FOR UPDATE", [ids])
+                stuck = [asyncio.ensure_future(turn(store, run, 1)) for run in held[:2]]
+                await together(turn(store, run, 1) for run in free)
+                for run in held[2:]:  # each takes a lane, since it comes alone
+                    stuck.append(asyncio.ensure_future(turn(store, run, 1)))
+                    await asyncio.sleep(0.002)
+                assert kinds(await together(turn(store, run, 2) for run in free)) == [Progress] * 3
+                assert not any(call.done() for call in stuck)
+            assert kinds(await together(stuck)) == [Progress] * 5
+            assert stepped(admin) == {run.id: 4 if run in held else 6 for run in runs}
+
+    asyncio.run(play())
+
+
+@on_loop
+async def test_the_same_run_id_or_key_twice_is_as_if_in_turn(url, admin, proxy):
+    async with opened(url, 2) as (store, _, (run, other)):
+        submit, finish = store.queue.submit, store.queue.finish
+        by_id = await together(submit("a", n, id=id) for n, id in enumerate("xyxx"))
+        assert [claim.created for claim in by_id] == [True, True, False, False]
+        assert (await store.runs.find_one("x")).trigger.payload == 0
+        by_key = await together(submit("a", key=key) for key in "klkk")
+        assert [claim.created for claim in by_key] == [True, True, False, False]
+        assert by_key[0].run_id == by_key[2].run_id == by_key[3].run_id
+        again = await together([submit("a", key="k"), submit("a", id="x", key="m"), submit("a", key="n")])
+        assert [claim.created for claim in again] == [False, False, True]
+        assert (await submit("a", key="m")).created
+
+        await together([turn(store, run), turn(store, other), turn(store, run, 1)])
+        assert stepped(admin) == {run.id: 4, other.id: 2}
+        first, _, second = await together(finish(each, "completed") for each in (run, other, run))
+        assert first.status == "completed" and isinstance(second, InvalidRunStateError)
+
+
+@pytest.mark.parametrize("victim", [0, 3], ids=["the first", "another"])
+@pytest.mark.parametrize("turns", [1, 2, 3, 4])
+def test_a_cancelled_caller_harms_no_other(database_url, admin, victim, turns):
+    async def play():
+        async with opened(database_url) as (store, engine, runs):
+            calls = [asyncio.ensure_future(turn(store, run)) for run in runs]
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            calls[victim].cancel()
+            await together([calls.pop(victim)])
+            stored = stepped(admin).get(runs[victim].id)
+            assert kinds(await together(calls)) == [Progress] * (COUNT - 1)
+            counts = stepped(admin)
+            assert counts.pop(runs[victim].id, None) == stored  # nothing lands after the call has ended
+            assert list(counts.values()) == [2] * (COUNT - 1) and engine.pool.checkedout() == 0
+            assert not store.queue._sync._executor._batches._lines
+
+    asyncio.run(play())
+
+
+@on_loop
+async def test_a_caller_cancelled_while_its_batch_awaits_a_connection_stores_nothing(url, admin, proxy):
+    async with opened(url, pool_size=1, max_overflow=0) as (store, _, runs):
+        async with store.transaction():
+            calls = [asyncio.ensure_future(turn(store, run)) for run in runs]
+            await asyncio.sleep(0.02)
+            calls[0].cancel()
+            await together(calls[:1])
+        await together(calls)
+        assert stepped(admin) == {run.id: 2 for run in runs[1:]}
+
+
+@pytest.mark.parametrize(("half", "stored"), [("request", 0), ("reply", COUNT)])
+def test_a_lost_connection_is_unknown_to_all_and_nothing_is_sent_again(
+    database_url, admin, proxy, half, stored
+):
+    async def play():
+        async with opened(proxy.url(database_url)) as (store, _, runs):
+            proxy.lose(half)
+            results = await together(turn(store, run) for run in runs)
+            assert kinds(results) == [OperationalError] * COUNT
+            assert all(error.connection_invalidated for error in results) and proxy.connections == 1
+            wait_until(lambda: not admin.sessions())
+            assert list(stepped(admin).values()) == [2] * stored
+
+    asyncio.run(play())
+
+
+@pytest.mark.parametrize("carrier", ["variable", "baggage"])
+def test_callers_that_a_listener_can_tell_apart_are_not_merged(database_url, admin, carrier):
+    admin.execute("ALTER TABLE chamvi_steps ADD tenant text DEFAULT current_setting('app.tenant', true)")
+    read = tenant.get if carrier == "variable" else lambda: baggage.get_baggage("tenant")
+    write = (
+        tenant.set if carrier == "variable" else lambda n: context.attach(baggage.set_baggage("tenant", n))
+    )
+
+    async def as_tenant(name, store, run):
+        write(name)
+        with trace.use_span(trace.NonRecordingSpan(trace.SpanContext(1, id(run), False))):
+            await turn(store, run, name=name)
+
+    async def play():
+        async with opened(database_url) as (store, engine, runs):
+            shown = []
+            event.listen(engine, "begin", lambda on: on.exec_driver_sql(f"SET LOCAL app.tenant = '{read()}'"))
+            event.listen(engine, "before_cursor_execute", lambda *arguments: shown.append(arguments[2]))
+            await asyncio.gather(*(as_tenant("ab"[n % 2], store, run) for n, run in enumerate(runs)))
+            assert sum(text.startswith("/* chamvi queue.record_progress */") for text in shown) == 2
+
+    asyncio.run(play())
+    assert admin.value("SELECT count(*) FROM chamvi_steps WHERE tenant = name") == 2 * COUNT
+    assert commits(admin) == 2
+
+
+@on_loop
+async def test_calls_in_a_transaction_bypass_batches(url, admin, proxy):
+    async with opened(url) as (store, _, runs):
+        with pytest.raises(ZeroDivisionError):
+            async with store.transaction() as view:
+                await asyncio.gather(*(turn(view if n % 2 else store, run) for n, run in enumerate(runs)))
+                raise ZeroDivisionError
+        assert set(stepped(admin)) == {run.id for run in runs[::2]}
+
+
+def threads_take_turns(store, before=lambda run: None):
+    store.queue.submit_many("agent", range(16))
+    runs = store.queue.claim_next("worker", TTL, limit=16)
+
+    def play(run):
+        before(run)
+        for index in range(10):
+            turn(store, run, index, name=run.id)
+        return store.checkpoints.find_one(run.id).messages
+
+    with ThreadPoolExecutor(15) as threads:
+        others = threads.map(play, runs[1:])
+        assert [play(runs[0]), *others] == [[f"{run.id} {n}" for n in range(10)] for run in runs]
+
+
+def test_threads_share_commits_while_the_lanes_are_busy(engine, admin):
+    admin.execute("ALTER TABLE chamvi_steps ADD CHECK (pg_sleep(0.0001) IS NOT NULL)")
+    threads_take_turns(create_database_store(engine))
+    assert list(stepped(admin).values()) == [20] * 16 and commits(admin) < 160
+
+
+def test_threads_are_not_merged_under_a_listener(engine, admin):
+    admin.execute("ALTER TABLE chamvi_steps ADD tenant text DEFAULT current_setting('app.tenant', true)")
+    local = threading.local()
+    local.tenant = ""
+    event.listen(engine, "begin", lambda on: on.exec_driver_sql(f"SET LOCAL app.tenant = '{local.tenant}'"))
+    threads_take_turns(create_database_store(engine), lambda run: setattr(local, "tenant", run.id))
+    assert admin.value("SELECT count(*) FROM chamvi_steps WHERE tenant = name") == 320
+
+
+def test_renew_gets_through_while_others_hold_every_connection(connect, admin):
+    client = connect(pool_size=1, max_overflow=0)
+    client.store.queue.submit("agent")
+    runs = client.store.queue.claim_next("worker", TTL)
+    with client.store.transaction():
+        (progress,) = client.store.queue.renew(runs, 2 * TTL)
+        assert progress.claim_expires_at == runs[0].claim.expires_at + TTL
+        wait_until(lambda: admin.sessions() == 1)
