@@ -4,8 +4,9 @@ import os
 from typing import Any
 from weakref import WeakSet
 
-from sqlalchemy import URL, Engine, create_engine
-from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
+import sqlalchemy.ext.asyncio
+from sqlalchemy import URL, Engine
+from sqlalchemy.ext.asyncio import AsyncEngine
 
 from chamvi_store_db import urls
 from chamvi_store_db.errors import invalid
@@ -42,7 +43,7 @@ def create_store_engine(url: str | URL, **engine_options: Any) -> Engine:
     `engine_options` go to SQLAlchemy. They, and the URL's own parameters, win over the defaults.
     """
     url, options = _with_defaults(url, engine_options)
-    engine = create_engine(url, **options)
+    engine = sqlalchemy.create_engine(url, **options)  # looked up now, since tracers replace it
     _engines.add(engine)
     return engine
 
@@ -53,7 +54,7 @@ def create_async_store_engine(url: str | URL, **engine_options: Any) -> AsyncEng
     `engine_options` go to SQLAlchemy. They, and the URL's own parameters, win over the defaults.
     """
     url, options = _with_defaults(url, engine_options)
-    engine = create_async_engine(url, **options)
+    engine = sqlalchemy.ext.asyncio.create_async_engine(url, **options)
     _engines.add(engine.sync_engine)
     return engine
 

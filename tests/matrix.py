@@ -16,15 +16,15 @@ from packaging.requirements import Requirement
 ROOT = Path(__file__).parent.parent
 HOME = ROOT / ".venv-matrix"
 TOOLS = ["anyio", "pytest", "pytest-postgresql", "pytest-xdist"]
-TOPICS = "contract migrations pgbouncer races round_trips"
+TOPICS = "batches contract migrations pgbouncer plans races round_trips wakeups"
 # These runs of the contract suite send the same statements as the others, or none.
 REPEATS = ["TestMemory", "TestAsyncMemory", "TestTenantSchema", "TestUsing"]
 # Name: whether the dependencies are at their floors, SQLAlchemy's version, PostgreSQL's, and further tests.
 CELLS = {
     "lowest": (True, None, None, "cli_failures connections* leaks migrations_alembic transactions"),
     "lowest-2.1": (True, "2.1.0", None, "connections"),
-    "postgres-14": (False, "2.0.*", 14, "adopt"),
-    "postgres-18": (False, None, 18, "adopt"),
+    "postgres-14": (False, "2.0.*", 14, "adopt format_1* queue_*"),
+    "postgres-18": (False, None, 18, "adopt format_1* queue_*"),
 }
 _VERSIONS = """
 from importlib.metadata import version

@@ -5,7 +5,6 @@ import inspect
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
-import sqlalchemy.ext.asyncio
 from sqlalchemy.exc import DBAPIError
 
 import chamvi_store_db
@@ -23,9 +22,7 @@ def work(url):
         return await result if inspect.isawaitable(result) else result
 
     async def on(face):
-        engine = (sqlalchemy.ext.asyncio.create_async_engine if face is aio else sqlalchemy.create_engine)(
-            url
-        )
+        engine = face.create_store_engine(url, hide_parameters=False)
         store = face.create_database_store(engine)
         await done(store.state.set(AGENT, TEXT, VALUE))
         await done(store.conversations.reset(make_identity(TEXT), keep_notes=True))

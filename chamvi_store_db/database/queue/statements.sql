@@ -178,38 +178,34 @@ RETURNING chamvi_runs.cancel_requested, timezone('UTC', chamvi_runs.claim_expire
 -- queue.record_progress, with a keyed step
 
 WITH run AS
-  (SELECT false AS is_later
+  (SELECT chamvi_runs.id, false AS is_later
   FROM chamvi_runs
-  WHERE chamvi_runs.id = $1::TEXT AND (chamvi_runs.status IN ('running')) IS true AND (chamvi_runs.claim_owner
-      = $2::TEXT) IS true AND NOT ((chamvi_runs.claim_expires_at > $3::timestamptz AND NOT
-      chamvi_runs.claim_lapsed) IS NOT true AND
+  WHERE (chamvi_runs.status IN ('running')) IS true AND (chamvi_runs.claim_owner = $1::TEXT) IS true AND NOT
+      ((chamvi_runs.claim_expires_at > $2::timestamptz AND NOT chamvi_runs.claim_lapsed) IS NOT true AND
       (SELECT true
       FROM chamvi_agent_limits
-      WHERE chamvi_agent_limits.agent = chamvi_runs.agent LIMIT 1) IS NOT NULL) FOR NO KEY UPDATE),
+      WHERE chamvi_agent_limits.agent = chamvi_runs.agent LIMIT 1) IS NOT NULL) AND chamvi_runs.id = $3::TEXT
+          FOR NO KEY UPDATE),
 steps AS
   (INSERT INTO chamvi_steps (run_id, step_index, kind, name, input, output, error, started_at, finished_at,
       usage, key)
-  SELECT $1::TEXT, step.step_index, step.kind, step.name, step.input, step.output, step.error,
-      step.started_at, step.finished_at, step.usage, step.key
-  FROM (VALUES ($4::INTEGER, $5::TEXT, $6::TEXT, $7::JSON, $8::JSON, $9::JSON, $10::timestamptz,
-      $11::timestamptz, $12::JSON, $13::TEXT)) AS step (step_index, kind, name, input, output, error,
-      started_at, finished_at, usage, key)
-  WHERE EXISTS
-    (SELECT run.is_later
-    FROM run)
-  ON CONFLICT DO NOTHING
-  RETURNING chamvi_steps.key IS NOT NULL AND chamvi_steps.error IS NULL AS advances),
-outcome AS MATERIALIZED
-  (SELECT run.is_later OR (EXISTS
-      (SELECT steps.advances
-      FROM steps
-      WHERE steps.advances)) AS advanced, EXISTS
-    (SELECT steps.advances
-    FROM steps) AS is_news
+  SELECT run.id, step.step_index, step.kind, step.name, step.input, step.output, step.error, step.started_at,
+      step.finished_at, step.usage, step.key
   FROM run
-  WHERE EXISTS
-    (SELECT run.is_later
-    FROM run))
+  JOIN LATERAL
+    (SELECT $4::INTEGER AS step_index, $5::TEXT AS kind, $6::TEXT AS name, $7::JSON AS input, $8::JSON AS
+        output, $9::JSON AS error, $10::timestamptz AS started_at, $11::timestamptz AS finished_at, $12::JSON
+        AS usage, $13::TEXT AS key) AS step ON true
+  ON CONFLICT DO NOTHING
+  RETURNING chamvi_steps.run_id, chamvi_steps.key IS NOT NULL AND chamvi_steps.error IS NULL AS advances),
+outcome AS MATERIALIZED
+  (SELECT run.id, run.is_later, run.is_later OR run.id IN
+    (SELECT steps.run_id
+    FROM steps
+    WHERE steps.advances) AS advanced, run.id IN
+    (SELECT steps.run_id
+    FROM steps) AS is_news
+  FROM run)
 UPDATE chamvi_runs
 SET error=CASE WHEN outcome.advanced THEN NULL ELSE chamvi_runs.error END, waiting=CASE WHEN outcome.advanced
     THEN NULL ELSE chamvi_runs.waiting END, claim_expires_at=$14::timestamptz, updated_at=$15::timestamptz,
@@ -220,105 +216,97 @@ SET error=CASE WHEN outcome.advanced THEN NULL ELSE chamvi_runs.error END, waiti
     chamvi_runs.option_digests END, claim_floor=CASE WHEN (chamvi_runs.claim_floor >= $16::timestamptz) THEN
     chamvi_runs.claim_floor ELSE $14::timestamptz END, claim_lapsed=false
 FROM outcome
-WHERE chamvi_runs.id = $1::TEXT AND outcome.advanced IS NOT NULL
+WHERE chamvi_runs.id = $3::TEXT AND outcome.id IS NOT NULL
 RETURNING chamvi_runs.cancel_requested, timezone('UTC', chamvi_runs.claim_expires_at) AS claim_expires_at;
 
 -- queue.record_progress, with a whole checkpoint
 
 WITH run AS
-  (SELECT
+  (SELECT chamvi_runs.id,
     (SELECT true
     FROM chamvi_checkpoints
     WHERE chamvi_checkpoints.run_id = $1::TEXT AND chamvi_checkpoints.step_index >= $2::INTEGER LIMIT 1) IS
         NULL AS is_later
   FROM chamvi_runs
-  WHERE chamvi_runs.id = $3::TEXT AND (chamvi_runs.status IN ('running')) IS true AND (chamvi_runs.claim_owner
-      = $4::TEXT) IS true FOR NO KEY UPDATE),
-saved AS
+  WHERE (chamvi_runs.status IN ('running')) IS true AND (chamvi_runs.claim_owner = $3::TEXT) IS true AND
+      chamvi_runs.id = $4::TEXT FOR NO KEY UPDATE),
+heads AS
   (INSERT INTO chamvi_checkpoints (run_id, epoch, step_index, finish_reason, created_at,
       conversation_scope_id, conversation_generation, message_count, size, digest)
-  SELECT $1::TEXT, 0, $2::INTEGER, $5::TEXT, $6::timestamptz, $7::TEXT, $8::INTEGER, $9::INTEGER,
-      $10::INTEGER, $11::BYTEA
-  WHERE EXISTS
-    (SELECT run.is_later
-    FROM run)
+  SELECT run.id, 0, $2::INTEGER, $5::TEXT, $6::timestamptz, $7::TEXT, $8::INTEGER, $9::INTEGER, $10::INTEGER,
+      $11::BYTEA
+  FROM run
   ON CONFLICT (run_id) DO UPDATE
   SET step_index = excluded.step_index, finish_reason = excluded.finish_reason, created_at =
       excluded.created_at, conversation_scope_id = excluded.conversation_scope_id, conversation_generation =
       excluded.conversation_generation, epoch = (chamvi_checkpoints.epoch + 1), kept = excluded.kept, skipped
       = excluded.skipped, message_count = excluded.message_count, size = excluded.size, digest =
       excluded.digest
-  WHERE chamvi_checkpoints.step_index <= $2::INTEGER
-  RETURNING chamvi_checkpoints.epoch, chamvi_checkpoints.skipped),
+  WHERE chamvi_checkpoints.step_index <= excluded.step_index
+  RETURNING chamvi_checkpoints.run_id, chamvi_checkpoints.epoch, chamvi_checkpoints.skipped),
+saved AS
+  (SELECT run.id, run.is_later, heads.epoch, heads.skipped
+  FROM run, heads
+  WHERE heads.run_id = run.id),
 added AS
   (INSERT INTO chamvi_checkpoint_messages (run_id, epoch, position, messages)
-  SELECT $1::TEXT, saved.epoch, saved.skipped + $12::INTEGER, $13::JSON
+  SELECT saved.id, saved.epoch, saved.skipped + $12::INTEGER, $13::JSON
   FROM saved),
 dropped AS
   (DELETE FROM chamvi_checkpoint_messages
-  WHERE chamvi_checkpoint_messages.run_id = $1::TEXT AND chamvi_checkpoint_messages.epoch <
-    (SELECT saved.epoch
-    FROM saved)),
-outcome AS MATERIALIZED
-  (SELECT run.is_later AS advanced
-  FROM run
-  WHERE EXISTS
-    (SELECT saved.epoch, saved.skipped
-    FROM saved))
+  WHERE chamvi_checkpoint_messages.ctid = any(array(
+        (SELECT unnest(array(
+              (SELECT old.ctid
+              FROM chamvi_checkpoint_messages AS "old"
+              WHERE "old".run_id = saved.id AND "old".epoch < saved.epoch))) AS unnest_1
+        FROM saved
+        WHERE saved.epoch > 0))))
 UPDATE chamvi_runs
-SET error=CASE WHEN outcome.advanced THEN NULL ELSE chamvi_runs.error END, waiting=CASE WHEN outcome.advanced
-    THEN NULL ELSE chamvi_runs.waiting END, updated_at=$14::timestamptz, answer=CASE WHEN outcome.advanced
-    THEN NULL ELSE chamvi_runs.answer END, attempts=CASE WHEN outcome.advanced THEN 0 ELSE
-    chamvi_runs.attempts END, approval_id=CASE WHEN outcome.advanced THEN NULL ELSE chamvi_runs.approval_id
-    END, wait_artifact_ids=CASE WHEN outcome.advanced THEN NULL ELSE chamvi_runs.wait_artifact_ids END,
-    option_digests=CASE WHEN outcome.advanced THEN NULL ELSE chamvi_runs.option_digests END
-FROM outcome
-WHERE chamvi_runs.id = $3::TEXT AND outcome.advanced IS NOT NULL
+SET error=CASE WHEN saved.is_later THEN NULL ELSE chamvi_runs.error END, waiting=CASE WHEN saved.is_later THEN
+    NULL ELSE chamvi_runs.waiting END, updated_at=$14::timestamptz, answer=CASE WHEN saved.is_later THEN NULL
+    ELSE chamvi_runs.answer END, attempts=CASE WHEN saved.is_later THEN 0 ELSE chamvi_runs.attempts END,
+    approval_id=CASE WHEN saved.is_later THEN NULL ELSE chamvi_runs.approval_id END, wait_artifact_ids=CASE
+    WHEN saved.is_later THEN NULL ELSE chamvi_runs.wait_artifact_ids END, option_digests=CASE WHEN
+    saved.is_later THEN NULL ELSE chamvi_runs.option_digests END
+FROM saved
+WHERE chamvi_runs.id = $4::TEXT AND saved.id IS NOT NULL
 RETURNING chamvi_runs.cancel_requested, timezone('UTC', chamvi_runs.claim_expires_at) AS claim_expires_at;
 
 -- queue.record_progress, with a step and new messages
 
 WITH run AS
-  (SELECT false AS is_later
+  (SELECT chamvi_runs.id, false AS is_later
   FROM chamvi_runs
-  WHERE chamvi_runs.id = $1::TEXT AND (chamvi_runs.status IN ('running')) IS true AND (chamvi_runs.claim_owner
-      = $2::TEXT) IS true FOR NO KEY UPDATE),
+  WHERE (chamvi_runs.status IN ('running')) IS true AND (chamvi_runs.claim_owner = $1::TEXT) IS true AND
+      chamvi_runs.id = $2::TEXT FOR NO KEY UPDATE),
 saved AS
   (UPDATE chamvi_checkpoints
   SET step_index=$3::INTEGER, finish_reason=$4::TEXT, created_at=$5::timestamptz,
       conversation_scope_id=$6::TEXT, conversation_generation=$7::INTEGER, message_count=$8::INTEGER,
       size=$9::INTEGER, digest=$10::BYTEA
-  WHERE (EXISTS
-      (SELECT run.is_later
-      FROM run)) AND chamvi_checkpoints.run_id = $11::TEXT AND chamvi_checkpoints.step_index = $12::INTEGER
-          AND chamvi_checkpoints.digest = $13::BYTEA
-  RETURNING chamvi_checkpoints.epoch, chamvi_checkpoints.skipped),
+  FROM run
+  WHERE chamvi_checkpoints.run_id = $11::TEXT AND run.id IS NOT NULL AND chamvi_checkpoints.step_index =
+      $12::INTEGER AND chamvi_checkpoints.digest = $13::BYTEA
+  RETURNING run.id, run.is_later, chamvi_checkpoints.epoch, chamvi_checkpoints.skipped),
 added AS
   (INSERT INTO chamvi_checkpoint_messages (run_id, epoch, position, messages)
-  SELECT $11::TEXT, saved.epoch, saved.skipped + $14::INTEGER, $15::JSON
+  SELECT saved.id, saved.epoch, saved.skipped + $14::INTEGER, $15::JSON
   FROM saved),
 steps AS
   (INSERT INTO chamvi_steps (run_id, step_index, kind, name, input, output, error, started_at, finished_at,
       usage, key)
-  SELECT $1::TEXT, step.step_index, step.kind, step.name, step.input, step.output, step.error,
+  SELECT saved.id, step.step_index, step.kind, step.name, step.input, step.output, step.error,
       step.started_at, step.finished_at, step.usage, step.key
-  FROM (VALUES ($16::INTEGER, $17::TEXT, $18::TEXT, $19::JSON, $20::JSON, $21::JSON, $22::timestamptz,
-      $23::timestamptz, $24::JSON, $25::TEXT)) AS step (step_index, kind, name, input, output, error,
-      started_at, finished_at, usage, key)
-  WHERE EXISTS
-    (SELECT saved.epoch, saved.skipped
-    FROM saved)),
-outcome AS MATERIALIZED
-  (SELECT run.is_later AS advanced
-  FROM run
-  WHERE EXISTS
-    (SELECT saved.epoch, saved.skipped
-    FROM saved))
+  FROM saved
+  JOIN LATERAL
+    (SELECT $16::INTEGER AS step_index, $17::TEXT AS kind, $18::TEXT AS name, $19::JSON AS input, $20::JSON AS
+        output, $21::JSON AS error, $22::timestamptz AS started_at, $23::timestamptz AS finished_at, $24::JSON
+        AS usage, $25::TEXT AS key) AS step ON true)
 UPDATE chamvi_runs
 SET error=$26::JSON, waiting=$27::JSON, updated_at=$28::timestamptz, answer=$29::JSON, attempts=$30::INTEGER,
     approval_id=$31::TEXT, wait_artifact_ids=$32::TEXT[], option_digests=$33::BYTEA[]
-FROM outcome
-WHERE chamvi_runs.id = $1::TEXT AND outcome.advanced IS NOT NULL
+FROM saved
+WHERE chamvi_runs.id = $2::TEXT AND saved.id IS NOT NULL
 RETURNING chamvi_runs.cancel_requested, timezone('UTC', chamvi_runs.claim_expires_at) AS claim_expires_at;
 
 -- queue.renew
