@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Generic, TypeVar
 
 from sqlalchemy.util import await_only, greenlet_spawn
@@ -45,16 +46,9 @@ class Signal:
         return was_set
 
     def _wait_on_loop(self, seconds: float | None) -> None:
-        loop, thread = asyncio.get_running_loop(), threading.get_ident()
+        loop = asyncio.get_running_loop()
         woken = loop.create_future()
-
-        def wake() -> None:
-            if threading.get_ident() != thread:
-                loop.call_soon_threadsafe(wake)
-            elif not woken.done():
-                woken.set_result(None)
-
-        self._wake = wake
+        self._wake = wake = partial(_resolve, woken, threading.get_ident())
         if not self._is_set:
             timer = None if seconds is None else loop.call_later(seconds, wake)
             try:
@@ -62,6 +56,13 @@ class Signal:
             finally:
                 if timer:
                     timer.cancel()
+
+
+def _resolve(future: asyncio.Future[None], thread: int) -> None:
+    if threading.get_ident() != thread:
+        future.get_loop().call_soon_threadsafe(_resolve, future, thread)
+    elif not future.done():
+        future.set_result(None)
 
 
 def let_others_run() -> None:

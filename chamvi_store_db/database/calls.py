@@ -4,7 +4,7 @@ In a statement for many, each parameter stands for the value of the call whose `
 part of it selects from rows that have that column, and it returns a row for each call served, with it last.
 """
 
-from typing import Any, Final
+from typing import Final
 
 from sqlalchemy import CTE, FromClause, Integer, Table, bindparam, func, select, true
 from sqlalchemy.dialects.postgresql import ARRAY

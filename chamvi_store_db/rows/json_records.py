@@ -52,6 +52,18 @@ def encode_trigger(trigger: Any, field: str) -> str:
     return f'{head[:-1]},"payload":{values.encode(trigger.payload, f"{field}.payload")}}}'
 
 
+def trigger_series(first: values.Text) -> Callable[[str, str | None, object, str], str]:
+    """Encodes triggers that differ from a stored one only in their id, a UUID, their key and their payload."""
+    shared = {name: value for name, value in values.decode(first).items() if name not in ("id", "payload")}
+    middle = values.encode(shared, "trigger")[1:-1]
+
+    def encoded(id: str, key: str | None, payload: object, field: str) -> str:
+        keyed = "" if key is None else f',"idempotencyKey":{values.encode(key, field)}'
+        return f'{{"id":"{id}",{middle}{keyed},"payload":{values.encode(payload, f"{field}.payload")}}}'
+
+    return encoded
+
+
 def decode(text: values.Text, kind: type[T]) -> T:
     return _reader(kind)(values.decode(text))  # type: ignore[arg-type,no-any-return]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from datetime import datetime
+from operator import attrgetter
 from typing import Any, Final, Literal, TypedDict, cast
 
 from chamvi_store_db import limits, values
@@ -25,6 +26,7 @@ from chamvi_store_db.records.runs import (
 )
 from chamvi_store_db.rows import conversation_checks as checks
 from chamvi_store_db.rows import json_records
+from chamvi_store_db.rows.building import builder
 from chamvi_store_db.rows.run_references import artifact_ids, checked_labels, digest, label_digests
 from chamvi_store_db.rows.times import utc
 
@@ -186,6 +188,9 @@ GIVEN_COLUMNS: Final = (
     "claim_floor",
 )
 """Those of `run_row`. The others start at their defaults."""
+_UNSET: Final[dict[str, Any]] = dict.fromkeys(GIVEN_COLUMNS)
+_fields_of: Final = attrgetter(*_RUN_FIELDS)
+_build_run: Final = builder(Run)
 
 
 def run_columns(fields: Mapping[str, Any]) -> RunColumns:
@@ -208,14 +213,18 @@ def run_columns(fields: Mapping[str, Any]) -> RunColumns:
 
 def run_row(run: Run, now: datetime) -> RunRow:
     limits.instance(run, Run, "run")
-    columns = run_columns({field: getattr(run, field) for field in _RUN_FIELDS})
-    return {
-        **columns,
-        "id": limits.identifier(run.id, "id", limits.ID),
-        "ready_at": min(columns["created_at"], now),
-        "key_place": joining_place(columns, now),
-        "claim_floor": columns["claim_expires_at"],
-    }
+    return new_row(run.id, dict(zip(_RUN_FIELDS, _fields_of(run), strict=True)), now)
+
+
+def new_row(id: object, fields: Mapping[str, Any], now: datetime) -> RunRow:
+    """The row of a run with those fields. The others are unset."""
+    given = {field: value for field, value in fields.items() if value is not None or field in _REQUIRED}
+    row: Any = _UNSET | run_columns(given)
+    row["id"] = limits.identifier(id, "id", limits.ID)
+    row["ready_at"] = min(row["created_at"], now)
+    row["key_place"] = joining_place(row, now)
+    row["claim_floor"] = row["claim_expires_at"]
+    return cast(RunRow, row)
 
 
 def joining_place(run: RunColumns, now: datetime) -> Literal["behind", "later"] | None:
@@ -235,7 +244,7 @@ def _to_binding(row: Mapping[str, Any]) -> ConversationBinding:
 
 def to_run(row: RunRow) -> Run:
     owner = row["claim_owner"]
-    return Run(
+    return _build_run(
         id=row["id"],
         agent=row["agent"],
         status=_STATUS[row["status"]],

@@ -93,6 +93,25 @@ async def test_submits_turns_and_finishes_each_share_one_commit(url, admin, prox
 
 
 @on_loop
+async def test_claims_of_one_run_share_a_commit_if_their_terms_are_the_same(url, admin, proxy):
+    async with opened(url, 0) as (store, _, _):
+        ids = [claim.run_id for claim in await store.queue.submit_many("a", range(5))]
+        await store.queue.submit_many("b", range(3))
+        terms = [("w", TTL, "a")] * 7 + [("w", TTL, "b"), ("v", TTL, "b"), ("w", 9 * TTL, "b")]
+        claimed = await together(store.queue.claim_next(name, ttl, agent=agent) for name, ttl, agent in terms)
+        assert [[run.id for run in runs] for runs in claimed[:7]] == [*([id] for id in ids), [], []]
+        assert commits(admin, "chamvi_runs") == 4
+        for (name, ttl, agent), runs in zip(terms, claimed, strict=True):
+            for run in runs:
+                assert (run.claim.owner[0], run.claim.expires_at, run.agent) == (
+                    name,
+                    run.updated_at + ttl,
+                    agent,
+                )
+        assert len({run.claim.owner for runs in claimed for run in runs}) == 8
+
+
+@on_loop
 async def test_a_batch_keeps_every_column_and_gives_back_large_values(url, admin, proxy):
     async with opened(url, 0) as (store, _, _):
         full = replace(make_full_run(), status="queued", claim=None, concurrency_key=None, conversation=None)

@@ -13,10 +13,9 @@ from sqlalchemy.exc import DBAPIError
 
 from chamvi_store_db.concurrency import Signal, let_others_run, place, run_detached
 from chamvi_store_db.database.execution import listeners
-from chamvi_store_db.database.execution.commands import ONE_WRITE, Afterwards, Tuples
+from chamvi_store_db.database.execution.commands import ONE_WRITE, Afterwards
 from chamvi_store_db.database.execution.connection import Terms
 from chamvi_store_db.database.execution.patience import shielded
-from chamvi_store_db.database.execution.statements import Statement
 
 T = TypeVar("T")
 
@@ -41,8 +40,19 @@ class Call(Signal):
         self.then = then
         self.size = sum([len(value) for value in params.values() if type(value) in (str, bytes)])
         self.is_withdrawn = self.is_sent = self.is_over = False
-        self.rows: Tuples = []
+        self.rows: list[Any] | None = None
+        """`None` if the batch did not serve it."""
         self.error: BaseException | None = None
+
+
+Send = Callable[[list[Call]], None]
+
+
+def still_wanted(calls: list[Call]) -> list[Call]:
+    """Those whose callers are still there. Ask just before sending them."""
+    for call in calls:
+        call.is_sent = True
+    return [call for call in calls if not call.is_withdrawn]
 
 
 class _Batch:
@@ -99,16 +109,15 @@ class _Line:
 
 
 class Batches:
-    def __init__(self, terms: Terms, send: Callable[[Statement[Any], list[Call]], None]) -> None:
+    def __init__(self, terms: Terms) -> None:
         self._terms = terms
-        self._send = send
         self._lines: dict[Hashable, _Line] = {}
 
-    def run(self, statement: Statement[Any], call: Call, alone: Callable[[], T]) -> T | Tuples:
+    def run(self, what: Hashable, send: Send, call: Call, alone: Callable[[], T]) -> T | list[Any]:
         """The call's rows from a batch, or else the result of `alone`."""
         if call.size > ONE_WRITE or (context := listeners.context(self._terms.engine)) is None:
             return alone()
-        kind = statement, place(), context
+        kind = what, place(), context
         line = self._lines.get(kind) or self._lines.setdefault(kind, _Line())
         batch = line.join(call)
         if batch.calls[0] is call:
@@ -126,7 +135,7 @@ class Batches:
 
             def serve() -> None:
                 try:
-                    listeners.labelled(label, lambda: self._serve(statement, batch.calls))
+                    listeners.labelled(label, lambda: self._serve(send, batch.calls))
                 finally:
                     self._end(kind, line, batch, lane)
 
@@ -134,12 +143,12 @@ class Batches:
         self._await(call)
         if call.error is not None:
             raise call.error
-        return call.rows or alone()
+        return alone() if call.rows is None else call.rows
 
-    def _serve(self, statement: Statement[Any], calls: list[Call]) -> None:
+    def _serve(self, send: Send, calls: list[Call]) -> None:
         """After an error of the server's, nothing is stored. After any other, that is unknown."""
         try:
-            self._send(statement, calls)
+            send(calls)
         except BaseException as error:
             if not (isinstance(error, DBAPIError) and _is_refusal(error)):
                 for call in calls:

@@ -1,7 +1,7 @@
 """Runs statements. Repositories only say what to run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, Final, TypeVar, cast, overload
 
@@ -10,7 +10,7 @@ from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
 from chamvi_store_db.clock import Clock
 from chamvi_store_db.database.execution import driver_errors
-from chamvi_store_db.database.execution.batches import Call
+from chamvi_store_db.database.execution.batches import Call, Send
 from chamvi_store_db.database.execution.commands import (
     RELEASE,
     SAVEPOINT,
@@ -71,6 +71,10 @@ class Executor(ABC):
 
     def run_grouped(self, batch: Statement[Any], call: Call, alone: Callable[[], T]) -> T | Tuples:
         """The call's row from a statement that it shares with others, or else the result of `alone`."""
+        return alone()
+
+    def merged(self, what: Hashable, send: Send, call: Call, alone: Callable[[], T]) -> T | list[Any]:
+        """`run_grouped`, for calls that one `send` serves in some other way if their `what` is equal."""
         return alone()
 
     @overload

@@ -1,14 +1,15 @@
 """The executor of a store itself, as against one of its views."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Final, TypeVar
 
 from sqlalchemy.exc import DBAPIError
 
 from chamvi_store_db.clock import Clock
 from chamvi_store_db.database.execution import driver_errors
-from chamvi_store_db.database.execution.batches import Batches, Call
+from chamvi_store_db.database.execution.batches import Batches, Call, Send, still_wanted
 from chamvi_store_db.database.execution.checkout import Checkout, Span
 from chamvi_store_db.database.execution.commands import (
     LARGE,
@@ -37,7 +38,7 @@ class PoolExecutor(Executor):
     def __init__(self, terms: Terms, clock: Clock | None, hints: Hints) -> None:
         super().__init__(terms, clock, hints)
         self._batch_terms = Terms(terms.engine, terms.schema, terms.patience.seconds, _BATCH_LOCK_WAIT)
-        self._batches = Batches(terms, self._send_batch)
+        self._batches = Batches(terms)
 
     def _run(self, commands: Sequence[Command], reads: bool, then: Afterwards | None = None) -> list[Tuples]:
         if not commands:
@@ -64,7 +65,10 @@ class PoolExecutor(Executor):
         )
 
     def run_grouped(self, batch: Statement[Any], call: Call, alone: Callable[[], T]) -> T | Tuples:
-        return self._batches.run(batch, call, alone)
+        return self._batches.run(batch, partial(self._send_batch, batch), call, alone)
+
+    def merged(self, what: Hashable, send: Send, call: Call, alone: Callable[[], T]) -> T | list[Any]:
+        return self._batches.run(what, send, call, alone)
 
     def transact(self, work: Callable[[Executor], T], *, size: int = 0, then: Afterwards | None = None) -> T:
         return _retrying(
@@ -82,9 +86,7 @@ class PoolExecutor(Executor):
 
     def _send_batch(self, statement: Statement[Any], calls: list[Call]) -> None:
         def work(connection: Checkout) -> list[tuple[Call, tuple[Any, ...]]]:
-            for call in calls:
-                call.is_sent = True
-            if not (wanted := [call for call in calls if not call.is_withdrawn]):
+            if not (wanted := still_wanted(calls)):
                 return []
             command = bind_many(compiled(statement, self.schema), [call.params for call in wanted])
             return [(wanted[row[-1] - 1], row[:-1]) for row in connection.run([command])[0]]

@@ -1,8 +1,10 @@
 """Making a claim on PostgreSQL: which statements it takes, and in what order."""
 
 from datetime import datetime
+from operator import attrgetter
 from typing import Any, Final
 
+from chamvi_store_db.database.execution.batches import Call, still_wanted
 from chamvi_store_db.database.execution.executor import Executor, Params
 from chamvi_store_db.database.queue import claim
 from chamvi_store_db.database.queue.shortcut import Shortcut
@@ -26,6 +28,22 @@ class Claimer:
         self._shortcut = executor.kept(Shortcut)
 
     def take(self, request: ClaimRequest) -> list[RunRow]:
+        if request.limit > 1:
+            return self._take(request)
+        worker, agents = request.owner.rpartition("#")[0], tuple(request.agents or ())
+        what = worker, request.expires_at - request.now, agents
+        call = Call({"request": request}, ())
+        return self._executor.merged(what, self._take_one_each, call, lambda: self._take(request))
+
+    def _take_one_each(self, calls: list[Call]) -> None:
+        """A claim's owner names its run, so one claim serves them all. It is made at the latest of their times."""
+        if wanted := still_wanted(calls):
+            latest = max((call.params["request"] for call in wanted), key=attrgetter("now"))
+            rows = self._take(latest._replace(limit=len(wanted)))
+            for index, call in enumerate(wanted):
+                call.rows = rows[index : index + 1]
+
+    def _take(self, request: ClaimRequest) -> list[RunRow]:
         taken: list[RunRow] = []
         while (wanted := min(request.limit - len(taken), _MOST_RUNS)) > 0:
             taken += (rows := self._take_some(request._replace(limit=wanted)))

@@ -77,30 +77,22 @@ class Queue(Repository):
         now, key = self._now(), submissions.optional_key(key)
         id = submissions.new_run_id(now) if id is None else limits.identifier(id, "id", limits.ID)
         agent = limits.text(agent, "agent", limits.AGENT)
-        routing: dict[str, Any] = {
-            "concurrency_key": limits.optional_identifier(concurrency_key, "concurrency_key", limits.NAME),
-            "address": limits.optional_identifier(address, "address", limits.NAME),
-        }
-        origin = None if parent is None else submissions.child_of(parent)
-        run = Run(
-            id=id,
-            agent=agent,
-            status="queued",
-            trigger=submissions.submitted_trigger(
-                id, agent, payload, now, idempotency_key=key, parent=origin, **routing
-            ),
-            created_at=now,
-            updated_at=now,
+        row = submissions.submitted_row(
+            id,
+            agent,
+            payload,
+            now,
+            key,
+            concurrency_key=limits.optional_identifier(concurrency_key, "concurrency_key", limits.NAME),
+            address=limits.optional_identifier(address, "address", limits.NAME),
+            parent=None if parent is None else submissions.child_of(parent),
             available_at=submissions.start_time(now, delay, at),
             priority=priority,
             labels=labels,
             conversation=conversation,
-            **routing,
         )
-        row = run_row(run, now)
-        return self._enqueue(
-            row, submissions.submit_scope(agent, row["conversation_scope_id"]), key, ttl, now
-        )
+        scope = None if key is None else submissions.submit_scope(agent, row["conversation_scope_id"])
+        return self._enqueue(row, scope, key, ttl, now)
 
     def submit_many(
         self,

@@ -1,13 +1,11 @@
 """The runs that `submit` builds, and the scopes of their idempotency keys."""
 
-import secrets
+import os
 import threading
 from collections.abc import Mapping
-from dataclasses import replace
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, Final
 from urllib.parse import quote
-from uuid import UUID
 
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
@@ -15,11 +13,12 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from chamvi_store_db import limits
 from chamvi_store_db.errors import invalid
 from chamvi_store_db.records.data import IdempotencyClaim
-from chamvi_store_db.records.runs import Run, Trigger, TriggerParent
+from chamvi_store_db.records.runs import Run, Trigger, TriggerParent, Usage
 from chamvi_store_db.repositories.queue.backend import Submission
 from chamvi_store_db.rows import json_records
+from chamvi_store_db.rows.building import builder
 from chamvi_store_db.rows.idempotency import key_row
-from chamvi_store_db.rows.runs import run_row
+from chamvi_store_db.rows.runs import RunRow, new_row
 
 
 class _RunIds:
@@ -35,27 +34,44 @@ class _RunIds:
             count = self._count = self._count + 1 if instant == self._instant else 0
             self._instant = instant
         instant, count = (instant + (count >> 14)) % 2**60, count % 2**14
-        high = instant >> 12 << 16 | 7 << 12 | instant % 2**12
-        return str(UUID(int=high << 64 | 2 << 62 | count << 48 | secrets.randbits(48)))
+        time = f"{instant:015x}"
+        return f"{time[:8]}-{time[8:12]}-7{time[12:]}-{0x8000 | count:x}-{os.urandom(6).hex()}"
 
 
 new_run_id = _RunIds().new
+_build_trigger: Final = builder(Trigger)
+_QUEUED: Final = {"status": "queued", "usage": Usage(), "attempts": 0}
 
 
-def submitted_trigger(id: str, agent: str, payload: object, now: datetime, **fields: Any) -> Trigger:
+def submitted_row(
+    id: str,
+    agent: str,
+    payload: object,
+    now: datetime,
+    key: str | None = None,
+    parent: TriggerParent | None = None,
+    **fields: Any,
+) -> RunRow:
     carrier: dict[str, str] = {}
     if trace.get_current_span() is not trace.INVALID_SPAN:
         TraceContextTextMapPropagator().inject(carrier)
-    return Trigger(
+    trigger = _build_trigger(
         id=id,
         agent=agent,
         trigger="submit",
         channel="queue",
         payload=payload,
         received_at=now,
+        idempotency_key=key,
+        concurrency_key=fields.get("concurrency_key"),
+        address=fields.get("address"),
+        attachments=None,
+        invoker=None,
+        parent=parent,
         traceparent=carrier.get("traceparent"),
-        **fields,
     )
+    fields.update(_QUEUED, agent=agent, trigger=trigger, created_at=now, updated_at=now)
+    return new_row(id, fields, now)
 
 
 def child_of(parent: object) -> TriggerParent:
@@ -123,27 +139,16 @@ class Batch:
         )
         if len(names) != len(given):
             raise invalid("keys", f"must have one key for each payload: {len(given):,}, not {len(names):,}")
-        trigger = submitted_trigger("", limits.text(agent, "agent", limits.AGENT), None, now)
-        run = Run(
-            id="",
-            agent=agent,
-            status="queued",
-            trigger=trigger,
-            created_at=now,
-            updated_at=now,
-            priority=priority,
-            labels=labels,
-        )
-        self.shared = run_row(run, now)
+        agent = limits.text(agent, "agent", limits.AGENT)
+        self.shared = submitted_row("", agent, None, now, priority=priority, labels=labels)
+        trigger_like = json_records.trigger_series(self.shared["trigger"])
         self.runs: list[Submission] = []
         self._answers: list[IdempotencyClaim] = []
         scope, size = submit_scope(agent, None), 0
         first: dict[str | None, str] = {}
         for index, (payload, key) in enumerate(zip(given, names, strict=True)):
             id = new_run_id(now)
-            text = json_records.encode_trigger(
-                replace(trigger, id=id, payload=payload, idempotency_key=key), f"payloads[{index}]"
-            )
+            text = trigger_like(id, key, payload, f"payloads[{index}]")
             size = limits.call_size((text,), "payloads", size)
             if is_new := key is None or first.setdefault(key, id) == id:
                 self.runs.append(
