@@ -117,6 +117,37 @@ def test_heartbeats_for_all_runs_go_in_one_call(rig):
     assert rig.store.runs.find(status="completed").total == 5
 
 
+def test_agents_that_hold_every_connection_do_not_starve_the_heartbeats(database_url, face, on_loop, clock):
+    api, wait = (aio, on_loop) if face == "async" else (db, None)
+    engine, direct = api.create_store_engine(database_url, pool_size=2), db.create_store_engine(database_url)
+    rig, watcher = Rig(api.create_database_store(engine, clock=clock), wait), db.create_database_store(direct)
+    go = threading.Event()
+
+    @rig.agent()
+    async def agent(job, payload):
+        if rig.is_async:
+            async with job.store.transaction():
+                await rig.until(lambda: go.is_set() or not rig.did("holding"))
+        else:
+            with job.store.transaction():
+                go.wait(rig.did(30))
+
+    def expiries():
+        return {run.claim.expires_at for run in watcher.runs.find(status="running").data}
+
+    rig.store.queue.submit_many("agent", range(4))
+    with rig.working(lease=BRIEF, concurrency=4):
+        try:
+            eventually(lambda: engine.pool.checkedout() == 2 and len(rig.calls) >= 2)
+            for _ in range(2):
+                clock.advance(MOMENT)
+                eventually(lambda: expiries() == {clock.now() + BRIEF}, seconds=10)
+        finally:
+            go.set()
+    rig.wait(engine.dispose())
+    direct.dispose()
+
+
 @only_sync
 def test_a_thread_that_cannot_be_stopped_loses_its_run(rig):
     go = threading.Event()
