@@ -53,7 +53,7 @@ def encode_trigger(trigger: Any, field: str) -> str:
 
 
 def trigger_series(first: values.Text) -> Callable[[str, str | None, object, str], str]:
-    """Encodes triggers that differ from a stored one only in their id, a UUID, their key and their payload."""
+    """Encodes triggers that differ from a stored one only in their id (a UUID), key and payload."""
     shared = {name: value for name, value in values.decode(first).items() if name not in ("id", "payload")}
     middle = values.encode(shared, "trigger")[1:-1]
 

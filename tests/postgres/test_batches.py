@@ -259,6 +259,8 @@ def test_callers_that_a_listener_can_tell_apart_are_not_merged(database_url, adm
         tenant.set if carrier == "variable" else lambda n: context.attach(baggage.set_baggage("tenant", n))
     )
 
+    merged = 2 if carrier == "variable" else COUNT  # each task's baggage is an object of its own
+
     async def as_tenant(name, store, run):
         write(name)
         with trace.use_span(trace.NonRecordingSpan(trace.SpanContext(1, id(run), False))):
@@ -270,11 +272,11 @@ def test_callers_that_a_listener_can_tell_apart_are_not_merged(database_url, adm
             event.listen(engine, "begin", lambda on: on.exec_driver_sql(f"SET LOCAL app.tenant = '{read()}'"))
             event.listen(engine, "before_cursor_execute", lambda *arguments: shown.append(arguments[2]))
             await asyncio.gather(*(as_tenant("ab"[n % 2], store, run) for n, run in enumerate(runs)))
-            assert sum(text.startswith("/* chamvi queue.record_progress */") for text in shown) == 2
+            assert sum(text.startswith("/* chamvi queue.record_progress */") for text in shown) == merged
 
     asyncio.run(play())
     assert admin.value("SELECT count(*) FROM chamvi_steps WHERE tenant = name") == 2 * COUNT
-    assert commits(admin) == 2
+    assert commits(admin) == merged
 
 
 @on_loop

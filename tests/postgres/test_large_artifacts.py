@@ -75,7 +75,7 @@ def test_a_write_in_pieces_counts_as_large_at_the_gate(store, monkeypatch):
     enter, entries = Gate.enter, []
     store.artifacts.find_one("file")
     monkeypatch.setattr(
-        Gate, "enter", lambda *args, large: entries.append(large) or enter(*args, large=large)
+        Gate, "enter", lambda *args, **kind: entries.append(kind["large"]) or enter(*args, **kind)
     )
     store.artifacts.insert(make_artifact(), ONE)
     assert entries == [True]

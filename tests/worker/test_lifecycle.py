@@ -198,6 +198,8 @@ def test_a_drain_ends_the_step_in_hand_claims_nothing_and_counts_no_attempt(rig)
     with rig.working() as worker:
         eventually(lambda: rig.calls)
         worker.stop()
+        shift = worker._shift
+        eventually(lambda: shift._room not in shift._loops)  # a claim that was already on its way has ended
         late = rig.submit()
         stopped.set()
     run = rig.run(id)

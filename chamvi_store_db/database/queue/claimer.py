@@ -36,7 +36,7 @@ class Claimer:
         return self._executor.merged(what, self._take_one_each, call, lambda: self._take(request))
 
     def _take_one_each(self, calls: list[Call]) -> None:
-        """A claim's owner names its run, so one claim serves them all. It is made at the latest of their times."""
+        """A claim's owner names its run, so one claim, at the latest of their times, serves them all."""
         if wanted := still_wanted(calls):
             latest = max((call.params["request"] for call in wanted), key=attrgetter("now"))
             rows = self._take(latest._replace(limit=len(wanted)))
