@@ -54,6 +54,9 @@ def talk(store, name):
             store.queue.record_progress(run, steps=[step], checkpoint=checkpoint)
         store.effects.save(mark(f"effect{generation}"), mark("effect"), run_id=id)
         store.artifacts.save(samples.make_artifact(id, id, filename=mark("file")), mark("bytes").encode())
+        entries = [mark("kept entry").encode(), mark("popped entry").encode()]
+        store.streams.append(mark(f"stream{generation}"), entries, tag=mark("tag"), run_id=id)
+        store.streams.pop(mark(f"stream{generation}"), fence=run, once="pop")
         target = EmitTarget(mark("target"), mark("recipient"))
         chats.prepare_emit(scope, item_id=mark("item"), run_id=id, text=mark("reply"), target=target)
         chats.apply_note(scope, samples.make_set_note(mark("note"), mark("remembered"), id))

@@ -1,7 +1,7 @@
 """The checkpointer. Each method is written once, as sync code, and then given to the right thread or loop."""
 
 import asyncio
-import secrets
+import random
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
@@ -70,7 +70,7 @@ class ChamviSaver(BaseCheckpointSaver[str]):
     def get_next_version(self, current: str | None, channel: None) -> str:
         """The random part keeps forks apart, in any saver that a thread is later moved to."""
         number = 0 if current is None else int(str(current).partition(".")[0])
-        return f"{number + 1:032}.{secrets.randbits(48)}"
+        return f"{number + 1:032}.{random.getrandbits(48)}"
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         return self._block(self._get, config)
