@@ -169,11 +169,17 @@ class Cluster:
         trap = self.switches[kind].trap
         trap.value = where
         wait_until(lambda: trap.value == Trap.SPRUNG)
-        with self._frozen(kind):
+        with self._frozen(kind), self._no_deliveries():
             held = self.value(f"SELECT quote_literal(ARRAY(SELECT id FROM chamvi_runs WHERE {runs}))")
             wait_until(lambda: time.sleep(0.1) or not self.runs(f"{_UNFINISHED} AND id = ANY({held})"))
             trap.value = Trap.OPENED
         wait_until(lambda: trap.value == Trap.NONE)
+
+    @contextmanager
+    def _no_deliveries(self):
+        backlog, self.backlog.value = self.backlog.value, 0
+        yield
+        self.backlog.value = backlog
 
     @contextmanager
     def _frozen(self, kind):
