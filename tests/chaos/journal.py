@@ -49,6 +49,8 @@ class Journal:
         results, sent, wall = [], time.monotonic(), time.time()
         if name in ("claim_next", "renew"):
             self.pulse("worker")
+        elif name == "resume":  # one round answers any number of questions
+            self.pulse("approver")
         elif name == "finish":
             self.note("finishing", **holder(args[0]))
         self.open_calls[id(results)] = sent
