@@ -2,11 +2,24 @@
 
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from functools import cache
 from typing import Any, Self
 
 from chamvi_store_db.asyncio.worker import Job
 from chamvi_store_db.errors import FatalError, StepError
 from chamvi_store_db.records.runs import StepKind
+
+
+def make_fatal(error: Exception) -> None:
+    """Has a framework's exception fail the run at once, unless the agent catches it under its own class."""
+    if not isinstance(error, FatalError):
+        kind: type = type(error)
+        error.__class__ = _fatal_kind(kind)
+
+
+@cache
+def _fatal_kind(kind: type) -> type:
+    return type(kind.__name__, (kind, FatalError), {"code": kind.__name__})
 
 
 class Trail:

@@ -165,7 +165,7 @@ def test_a_failed_model_call_is_tried_again_and_the_session_is_exact(rig):
     assert rig.wait(session.get_items()) == whole["session"]
 
 
-def test_a_guardrail_that_trips_once_leaves_the_input_in_the_session_once(rig):
+def test_a_guardrail_fails_the_run_at_once_and_a_retry_adds_the_input_once(rig):
     @input_guardrail
     def moody(context, agent, input):
         return GuardrailFunctionOutput(None, rig.calls.count(rig.did("guard")) == 1)
@@ -173,8 +173,36 @@ def test_a_guardrail_that_trips_once_leaves_the_input_in_the_session_once(rig):
     session = ChamviSession("chat", rig.real_store)
     run = start(rig, Agent("a", model=FakeModel(), input_guardrails=[moody]), session=session)
     assert run.error.code == InputGuardrailTripwireTriggered.__name__
-    assert rig.later(run).output == "re: Go"
+    assert run.status == "failed"
+    assert rig.retry(run).output == "re: Go"
     assert [item["role"] for item in rig.wait(session.get_items())] == ["user", "assistant"]
+
+
+def test_a_stored_response_does_not_let_a_tool_outrun_a_guardrail(rig):
+    @input_guardrail
+    async def slow(context, agent, input):
+        await asyncio.sleep(0.05)
+        return GuardrailFunctionOutput(None, True)
+
+    class Slower(FakeModel):
+        async def get_response(self, *args, **options):
+            await rig.until(lambda: rig.calls)
+            return await super().get_response(*args, **options)
+
+    model = Slower([call("pay")])
+    guarded = Agent("a", model=model, tools=[tool(lambda: rig.did("paid"), "pay")], input_guardrails=[slow])
+
+    @rig.agent()
+    async def agent(job, payload):
+        try:
+            await run_agent(job, guarded, "Go")
+        except InputGuardrailTripwireTriggered:
+            rig.did("tripped")
+        await job.ask("Again?")
+
+    run = rig.answer(rig.once())
+    assert [step.kind for step in rig.steps(run.id)].count("llm") == 1
+    assert (run.status, rig.calls) == ("completed", ["tripped"] * 2)
 
 
 def test_a_replay_follows_the_sdks_own_retry(rig):

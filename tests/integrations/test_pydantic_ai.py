@@ -252,6 +252,9 @@ def test_what_cannot_be_durable_fails_the_run_with_a_message(rig):
     run = start(rig, durable(fake([call("odd")]), Tool(lambda: object(), name="odd")))
     assert run.status == "failed"
     assert "no JSON form" in run.error.message
+    run = start(rig, durable(fake()), options=lambda: {"model": fake(name="other")})
+    assert run.status == "failed"
+    assert "was not registered" in run.error.message
 
 
 def test_a_sync_worker_is_refused():

@@ -5,12 +5,13 @@ import dataclasses
 import weakref
 from contextlib import AsyncExitStack
 from functools import partial
-from typing import Any
+from typing import Any, Final
 
 from agents import (
     Agent,
     FunctionTool,
     Handoff,
+    InputGuardrail,
     Model,
     RunConfig,
     Runner,
@@ -18,6 +19,7 @@ from agents import (
     RunState,
     SessionSettings,
     TResponseInputItem,
+    exceptions,
     handoff,
 )
 
@@ -26,7 +28,15 @@ from chamvi_store_db.errors import FatalError, quoted
 from chamvi_store_db.integrations.openai_agents.models import JournaledModel, JournaledProvider, Requests
 from chamvi_store_db.integrations.openai_agents.session import ChamviSession, SessionDraft
 from chamvi_store_db.integrations.openai_agents.tools import journaled_tool, require_journaled
-from chamvi_store_db.integrations.trail import Trail
+from chamvi_store_db.integrations.trail import Trail, make_fatal
+
+_TRIPWIRES: Final = (
+    exceptions.InputGuardrailTripwireTriggered,
+    exceptions.OutputGuardrailTripwireTriggered,
+    exceptions.ToolInputGuardrailTripwireTriggered,
+    exceptions.ToolOutputGuardrailTripwireTriggered,
+)
+"""Each further attempt would be another chance to get past the guardrail."""
 
 
 async def run_agent(
@@ -56,7 +66,9 @@ async def run_agent(
         """Runs up to the end or an approval. After a failed step, the next try has the items to store."""
         try:
             result = await run(start, **options)
-        except Exception:
+        except Exception as error:
+            if isinstance(error, _TRIPWIRES):
+                make_fatal(error)
             if draft is not None and not trail.is_failing:
                 await draft.save()
             raise
@@ -106,7 +118,10 @@ class _Cast:
     def journaled_config(self) -> RunConfig:
         provider = JournaledProvider(self._config.model_provider, self.requests)
         return dataclasses.replace(
-            self._config, model=self._model(self._config.model), model_provider=provider
+            self._config,
+            model=self._model(self._config.model),
+            model_provider=provider,
+            input_guardrails=self._guardrails(self._config.input_guardrails or []),
         )
 
     def copy_of(self, agent: Agent[Any]) -> Agent[Any]:
@@ -121,6 +136,7 @@ class _Cast:
         journaled = self._copies[id(agent)] = copy.copy(agent)
         self._originals[id(journaled)] = agent
         journaled.model = self._model(agent.model)
+        journaled.input_guardrails = self._guardrails(agent.input_guardrails)
         journaled.tools = [
             journaled_tool(tool, self._trail, self._config) if isinstance(tool, FunctionTool) else tool
             for tool in agent.tools
@@ -138,6 +154,12 @@ class _Cast:
             for name in ("agent", "source_agent", "target_agent"):
                 if original := self._originals.get(id(getattr(item, name, None))):
                     setattr(item, name, original)
+
+    def _guardrails(self, guardrails: list[InputGuardrail[Any]]) -> list[InputGuardrail[Any]]:
+        """In a replay they go first, or the tools of a stored response would always outrun them."""
+        if not self._trail.is_replay:
+            return guardrails
+        return [dataclasses.replace(each, run_in_parallel=False) for each in guardrails]
 
     def _model(self, model: str | Model | None) -> str | Model | None:
         """A name stays a name, by which the SDK picks default settings. The provider wraps its model."""

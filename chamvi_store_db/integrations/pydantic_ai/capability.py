@@ -2,11 +2,13 @@
 
 import asyncio
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, Final
 
-from pydantic_ai import DeferredToolRequests, DeferredToolResults, RunContext, UserError
+from pydantic_ai import AgentRunResult, DeferredToolRequests, DeferredToolResults, RunContext, UserError
+from pydantic_ai.capabilities import WrapRunHandler
 from pydantic_ai.durable_exec import (
     JSON_CODEC,
     BaseDurabilityCapability,
@@ -18,14 +20,22 @@ from pydantic_ai.toolsets import AbstractToolset
 
 from chamvi_store_db.errors import FatalError, JobStopped
 from chamvi_store_db.integrations.pydantic_ai.backend import StepBackend, begin, trail_of
+from chamvi_store_db.integrations.trail import make_fatal
 from chamvi_store_db.worker import current_job
 
 _WORTH_A_PAUSE: Final = timedelta(minutes=1)
 """A pause frees the worker, and costs a replay."""
 
 
-class _Refusal(UserError, FatalError):
-    """No further attempt would end otherwise."""
+@contextmanager
+def _refusals_are_fatal() -> Iterator[None]:
+    """A `UserError` would only come again on the next attempt."""
+    try:
+        yield
+    except UserError as error:
+        if current_job() is not None:
+            make_fatal(error)
+        raise
 
 
 class ChamviDurability(BaseDurabilityCapability[AgentDepsT]):
@@ -36,7 +46,7 @@ class ChamviDurability(BaseDurabilityCapability[AgentDepsT]):
         durable_unit_noun="step",
         durable_container_noun="job",
         codec=JSON_CODEC,
-        serialization_failure=lambda error: _Refusal(f"the result has no JSON form: {error}"),
+        serialization_failure=lambda error: FatalError(f"the result has no JSON form: {error}"),
         toolset_lifecycles={
             "function": "enter-always",
             "mcp": "enter-in-durable-unit",
@@ -65,10 +75,12 @@ class ChamviDurability(BaseDurabilityCapability[AgentDepsT]):
         return conversation_id_from_run_id(run_id) if self.in_durable_context else None
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[AgentDepsT]) -> AbstractToolset[AgentDepsT] | None:
-        try:
+        with _refusals_are_fatal():
             return super().get_wrapper_toolset(toolset)
-        except UserError as error:
-            raise _Refusal(error.message) from None
+
+    async def wrap_run(self, ctx: RunContext[AgentDepsT], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
+        with _refusals_are_fatal():
+            return await super().wrap_run(ctx, handler=handler)
 
     async def durable_sleep(self, seconds: float) -> None:
         job, duration = current_job(), timedelta(seconds=seconds)
