@@ -6,7 +6,19 @@ import importlib
 from chamvi_store_db.testing.postgres import Postgres
 from tests.benchmarks.rounds import LOOPS
 
-PARTS = ("peers", "calls", "shapes", "queue", "scale", "conversations", "workers", "commands", "connections")
+PARTS = (
+    "peers",
+    "calls",
+    "shapes",
+    "queue",
+    "scale",
+    "conversations",
+    "workers",
+    "commands",
+    "connections",
+    "langgraph_invoke",
+    "sessions",
+)
 
 
 def parse():
