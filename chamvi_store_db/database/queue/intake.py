@@ -83,7 +83,7 @@ def enqueue_each(bound: bool, has_key: bool) -> Any:
         earliest = select(func.min(NOW)).select_from(numbered()).scalar_subquery()
         won = upsert(KEYS, source=source, where=KEYS.c.expires_at <= earliest).returning(KEYS.c.run_id)
         chosen = select(is_new).where(is_new.c.id.in_(select(won.cte("won"))))
-    runs = chosen.cte("runs")
+    runs = chosen.order_by("number").cte("runs")
     new = insert_run({"id": runs.c.id}).returning(RUNS.c.id)
     inserted = (new if has_key else new.on_conflict_do_nothing(index_elements=["id"])).cte("inserted")
     return select(true().label("created"), runs).where(runs.c.id.in_(select(inserted)))
