@@ -255,9 +255,12 @@ def test_what_cannot_be_made_durable_fails_the_run_at_once(rig):
 def test_a_replaced_worker_writes_nothing(rig, how):
     refusals, taken = [], threading.Event()
 
-    def take_over(state):
+    def claim():
         rig.clock.advance(2 * LEASE)
-        assert rig.store.queue.claim_next("rival", HOUR)
+        return rig.store.queue.claim_next("rival", HOUR)
+
+    def take_over(state):
+        eventually(claim)  # a claim passes over the run while an earlier write is behind its fence
         rig.calls.append(rig.store.streams.find("langgraph/chat"))
         taken.set()
         return {"log": ["late"]}
