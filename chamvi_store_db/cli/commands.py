@@ -1,24 +1,20 @@
 """The commands. Each imports what only it needs, so that the others start quickly."""
 
-from collections.abc import Callable
-from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING, Any
+from datetime import datetime, timedelta
+from typing import Any
 
 import click
 import humanize
 
 import chamvi_store_db as api
-from chamvi_store_db import limits
 from chamvi_store_db.cli import options, views
+from chamvi_store_db.cli.actions import answer, cancel, limit, retry, submit
+from chamvi_store_db.cli.connection import connect, migrated, open_store, schema_state
+from chamvi_store_db.cli.inspection import runs, show
 from chamvi_store_db.cli.output import print_json, print_table, say, working
 from chamvi_store_db.cli.views import counted
 from chamvi_store_db.cli.worker import worker
-from chamvi_store_db.records.runs import TERMINAL, RunStatus
-
-if TYPE_CHECKING:
-    from sqlalchemy import Engine
-
-    from chamvi_store_db.migrations.catalog import SchemaState
+from chamvi_store_db.records.runs import TERMINAL
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -27,48 +23,12 @@ def app() -> None:
     """Operate the PostgreSQL store for durable agent runs."""
 
 
-app.add_command(worker)
+for each in worker, runs, show, submit, retry, cancel, answer, limit:
+    app.add_command(each)
 
 
-def command(function: Callable[..., Any]) -> click.Command:
-    created = app.command()(function)
-    for option in (options.url, options.schema, options.as_json):
-        option(created)
-    return created
-
-
-def connect(url: str | None) -> "Engine":
-    if url is None:
-        raise click.UsageError("no database was named: set DATABASE_URL or pass --url")
-    # With nothing prepared, every pooler works.
-    engine = api.create_store_engine(url, connect_args={"prepare_threshold": None})
-    click.get_current_context().call_on_close(engine.dispose)
-    return engine
-
-
-def open_store(url: str | None, schema: str | None) -> "api.DatabaseStore":
-    engine = migrated(url, schema)
-    return api.create_database_store(engine, schema=schema)
-
-
-def schema_state(engine: "Engine", schema: str | None) -> "SchemaState":
-    from chamvi_store_db.migrations import catalog
-
-    with catalog.transaction(engine) as connection:
-        found = catalog.schema_state(connection, schema)
-    found.refuse_foreign()
-    return found
-
-
-def migrated(url: str | None, schema: str | None) -> "Engine":
-    engine = connect(url)
-    if schema_state(engine, schema).revision is None:
-        where = "this database" if schema is None else f"the schema {schema!r}"
-        raise api.SchemaError(f"{where} is not migrated: run `chamvi-store migrate`, or check --schema")
-    return engine
-
-
-@command
+@app.command()
+@options.common
 @click.option("--check", is_flag=True, help="Change nothing, and exit 1 if revisions are pending.")
 @click.option("--sql", is_flag=True, help="Print the SQL for an empty schema. Needs no database.")
 def migrate(url: str | None, schema: str | None, as_json: bool, check: bool, sql: bool) -> int:
@@ -100,23 +60,31 @@ def migrate(url: str | None, schema: str | None, as_json: bool, check: bool, sql
     return int(check and bool(revisions))
 
 
-@command
+@app.command()
+@options.common
 def status(url: str | None, schema: str | None, as_json: bool) -> None:
-    """Show the revision, the queue and the tables' sizes."""
+    """Show the revision, each agent's queue and the tables' sizes."""
     with working("Counting"):
         engine = migrated(url, schema)
         from chamvi_store_db.cli.status import read_status
 
-        report = read_status(engine, schema, datetime.now(UTC))
+        report = read_status(engine, schema)
     (print_json if as_json else views.print_status)(report)
 
 
-@command
+@app.command()
+@options.common
 @click.option(
     "--finished-before",
     type=options.cutoff,
     metavar="AGE|DATE",
     help="Also delete the runs that ended before then: 30d, '2 weeks', 2026-01-31.",
+)
+@click.option(
+    "--streams-before",
+    type=options.cutoff,
+    metavar="AGE|DATE",
+    help="Also delete the streams, such as LangGraph threads, last written before then.",
 )
 @click.option("--conversations", is_flag=True, help="Also delete expired notes and old receipts.")
 @click.option(
@@ -129,6 +97,7 @@ def purge(
     schema: str | None,
     as_json: bool,
     finished_before: datetime | None,
+    streams_before: datetime | None,
     conversations: bool,
     keep_history: timedelta | None,
     keep_items: int | None,
@@ -160,6 +129,10 @@ def purge(
             stage("Purging finished runs")
             report["runs"] = store.retention.purge_finished(finished_before, dry_run=dry_run)
             parts.append(counted(report["runs"], "finished run"))
+        if streams_before:
+            stage("Purging streams")
+            report["streams"] = store.retention.purge_streams(streams_before, dry_run=dry_run)
+            parts.append(counted(report["streams"], "stream"))
         if conversations:
             stage("Pruning conversations")
             pruned = store.conversations.prune(limits=keep, is_settled=is_settled, dry_run=dry_run)
@@ -172,46 +145,8 @@ def purge(
         say(f"{'Would delete' if dry_run else 'Deleted'} {humanize.natural_list(parts)}.")
 
 
-@command
-@click.option("--agent", metavar="NAME", help="Only this agent's runs.")
-@click.option(
-    "--status", type=options.statuses, multiple=True, metavar="STATUS", help="Such as queued,failed."
-)
-@click.option("--limit", type=click.IntRange(0, limits.INT32), default=20, metavar="N", help="Default: 20.")
-def runs(
-    url: str | None,
-    schema: str | None,
-    as_json: bool,
-    agent: str | None,
-    status: tuple[list[RunStatus]],
-    limit: int,
-) -> None:
-    """List the newest runs."""
-    store = open_store(url, schema)
-    wanted = [name for names in status for name in names] or None
-    found = store.runs.find_after(None, limit=limit, agent=agent, status=wanted, order="desc")
-    print_json(found) if as_json else views.print_runs(found, datetime.now(UTC))
-
-
-@command
-@click.argument("run_id")
-def show(url: str | None, schema: str | None, as_json: bool, run_id: str) -> None:
-    """Show a run with its steps, checkpoint and artifacts."""
-    store = open_store(url, schema)
-    try:
-        run = store.runs.find_one_or_fail(run_id)
-    except api.RunNotFoundError as error:
-        raise click.ClickException(f"{error}: `chamvi-store runs` lists the newest") from None
-    parts: dict[str, Any] = {
-        "run": run,
-        "steps": store.steps.find(run_id),
-        "checkpoint": store.checkpoints.find_one(run_id),
-        "artifacts": store.artifacts.find(run_id),
-    }
-    print_json(parts) if as_json else views.print_run(**parts, now=datetime.now(UTC))
-
-
-@command
+@app.command()
+@options.common
 def adopt(url: str | None, schema: str | None, as_json: bool) -> None:
     """Take over a database of @chamvi/store-db 0.4 or 0.5.
 

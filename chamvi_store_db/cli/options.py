@@ -1,7 +1,11 @@
 """Options and their values, as people type them."""
 
+import json
 import re
+import sys
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
 import click
 import pytimeparse2  # type: ignore[import-untyped]
@@ -37,7 +41,7 @@ def cutoff(text: str) -> datetime:
     if moment > now:
         raise ValueError(
             f"that is in the future, since it is now {now:%Y-%m-%dT%H:%MZ}:"
-            " write an earlier date, or 0s for every finished run"
+            " write an earlier date, or 0s for the present moment"
         )
     return moment
 
@@ -45,6 +49,26 @@ def cutoff(text: str) -> datetime:
 def statuses(text: str) -> list[RunStatus]:
     names = (part.strip().lower() for part in text.split(","))
     return [limits.choice(name, "a status", tuple(RunStatus)) for name in names]
+
+
+def json_value(text: str, name: str) -> Any:
+    """The text as JSON, or for "-" standard input as JSON."""
+    try:
+        return json.loads(sys.stdin.buffer.read() if text == "-" else text)
+    except (ValueError, RecursionError) as error:
+        hint = """write an object as '{"order": 7}', and a text as '"yes"'"""
+        raise click.UsageError(f"{name} is not JSON ({error}): {hint}") from None
+
+
+def _labels(context: click.Context, parameter: click.Parameter, pairs: tuple[str]) -> dict[str, str] | None:
+    labels: dict[str, str] = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not (key and equals):
+            raise click.BadParameter("write a label as KEY=VALUE")
+        if labels.setdefault(key, value) != value:
+            raise click.BadParameter(f"a run has only one value for {key!r}")
+    return labels or None
 
 
 def _schema(context: click.Context, parameter: click.Parameter, name: str | None) -> str | None:
@@ -59,3 +83,11 @@ url = click.option(
 )
 schema = click.option("--schema", metavar="NAME", callback=_schema, help="The store's schema, if it has one.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document and nothing else.")
+labels = click.option(
+    "--label", "labels", multiple=True, metavar="KEY=VALUE", callback=_labels, help="It may be repeated."
+)
+
+
+def common(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The options of every command that works on a store."""
+    return url(schema(as_json(function)))

@@ -30,6 +30,10 @@ def say(line: str = "") -> None:
     print(escape(line), flush=True)
 
 
+def complain(line: str) -> None:
+    print("chamvi-store:", escape(line), file=sys.stderr, flush=True)
+
+
 def print_json(document: object) -> None:
     print(json.dumps(strict_json(document), indent=2), flush=True)
 
