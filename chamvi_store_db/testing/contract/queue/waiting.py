@@ -46,6 +46,7 @@ class WaitingCases(QueueBase):
 
     def test_race_of_a_waiting_claim_with_its_being_called_off(self) -> None:
         reasons: list[str] = []
+        assert self.claim_all(wait=BRIEFLY, unless=lambda: bool(reasons)) == []
         with blocked(self.claim_all, wait=LONG, unless=lambda: bool(reasons)) as claim:
             reasons.append("a drain")
             assert claim.result() == []
