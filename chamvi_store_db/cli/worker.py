@@ -1,6 +1,7 @@
 """`chamvi-store worker`."""
 
 import asyncio
+import gc
 import importlib
 import logging
 import sys
@@ -21,6 +22,7 @@ def worker(target: str) -> None:
     """
     found = _imported(target)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")  # unless the module has
+    gc.freeze()  # walking the imported modules again and again took a quarter of a busy worker's time
     if (running := found.run()) is not None:
         asyncio.run(running)
 
