@@ -1,13 +1,17 @@
 """The docs' code runs, and their links lead somewhere."""
 
+import os
 import re
+import shlex
 import subprocess
 import sys
+from datetime import timedelta
 from urllib.parse import unquote
 
 import pytest
 
-from tests.support.operators import ROOT
+from chamvi_store_db import create_database_store
+from tests.support.operators import ROOT, engine_for
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCED = re.compile(
@@ -56,6 +60,40 @@ def test_the_python_blocks_of_a_page_run_in_order(page, empty_url, monkeypatch, 
     monkeypatch.setenv("DATABASE_URL", empty_url)
     done = run(page, tmp_path)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_service_page_shows_the_whole_example():
+    def lines(source):
+        return [line for line in source.splitlines() if line]
+
+    _docstring, *example = lines((ROOT / "docs/examples/fastapi_service.py").read_text())
+    assert lines(program(ROOT / "docs/service.md")) == example
+
+
+def test_the_commands_of_the_start_page_print_what_it_shows(database_url, tmp_path):
+    page = ROOT / "docs/start.md"
+    (tmp_path / "app.py").write_text(program(page))
+    command = [sys.executable, "-m", "chamvi_store_db"]
+    env = os.environ | {"DATABASE_URL": database_url, "PYTHONPATH": str(ROOT)}
+    store = create_database_store(engine_for(database_url))
+    printed = []
+    for block in (block["code"] for block in FENCED.finditer(page.read_text()) if block[2] == "console"):
+        worker = subprocess.Popen(
+            [*command, "worker", "app:worker"], cwd=tmp_path, env=env, stdout=subprocess.PIPE, text=True
+        )
+        try:
+            for line, shown in re.findall(r"\$ (.*)\n((?:[^$].*\n)*)", block):
+                script = f'chamvi-store() {{ {shlex.join(command)} "$@"; }}; {line}'
+                done = subprocess.run(["bash", "-c", script], cwd=tmp_path, env=env, capture_output=True)
+                assert done.returncode == 0, done.stderr
+                output = done.stdout.decode().splitlines()
+                assert all(each.split() in map(str.split, output) for each in shown.splitlines()), output
+                env["RUN"] = store.runs.find().data[0].id
+                store.queue.wait(env["RUN"], until="waiting", timeout=timedelta(minutes=2))
+        finally:
+            worker.kill()
+        printed += worker.communicate()[0].splitlines()
+    assert printed == ["looking up order 7"]
 
 
 def test_relative_links_lead_to_a_file_and_a_heading():

@@ -59,7 +59,7 @@ def test_a_window_writes_in_proportion_to_its_new_messages(any_store, offered, f
 
 def test_processes_that_load_in_turn_slide_and_the_documented_query_agrees(store, engine, offered):
     documented = re.search(
-        r"SELECT message\n[^;]*", (Path(__file__).parents[2] / "docs/tables.md").read_text()
+        r"SELECT message\n[^;]*", (Path(__file__).parents[2] / "docs/migrations.md").read_text()
     )
     store.runs.insert(make_run("r1"))
     for turn in range(20, 70):
