@@ -118,7 +118,8 @@ def array_of(query: Select[Any]) -> Sql:
 
 
 def among(column: Sql, array: Sql) -> Sql:
-    return column == func.any(array)
+    """With `==`, SQLAlchemy 2.0 would negate this as `!= any`, which means something else."""
+    return column.bool_op("=", precedence=5)(func.any(array))
 
 
 def each(array: Sql, lookup: Callable[[Sql], Select[Any]]) -> Select[Any]:
