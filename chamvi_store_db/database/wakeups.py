@@ -139,9 +139,9 @@ class DatabaseWakeups(Wakeups):
         self._sent_at = now
         return Command(_NOTIFY, values=[f"{self._listener.sender} {self._schema}".encode()], may_fail=True)
 
-    def sleep(self, signal: Signal, seconds: float) -> None:
+    def next_look(self) -> float:
         """After a notification, the looks come at growing intervals, from `_QUIET` on."""
-        super().sleep(signal, min(seconds, max(_QUIET, 3 * (time.monotonic() - self._heard_at()))))
+        return max(_QUIET, 3 * (time.monotonic() - self._heard_at()))
 
     def _heard_at(self) -> float:
         schemas = (_EVERY,) if self._schema == _ANY_SCHEMA else (self._schema, _ANY_SCHEMA)

@@ -32,9 +32,16 @@ class Wakeups:
     def listening(self, signal: Signal) -> AbstractContextManager[None]:
         return self._waiters.joined(self._topic, signal)
 
-    def sleep(self, signal: Signal, seconds: float) -> None:
+    def keep_listening(self) -> None:
         self._waiters.ensure_served()
-        signal.wait(min(seconds, BACKSTOP))
+
+    def next_look(self) -> float:
+        """The most seconds to wait, if a write may be about to come that sends no wake-up."""
+        return float("inf")
+
+    def sleep(self, signal: Signal, seconds: float) -> None:
+        self.keep_listening()
+        signal.wait(min(seconds, self.next_look(), BACKSTOP))
 
 
 class _Asker(Signal, Generic[Q, A]):

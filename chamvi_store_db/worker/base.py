@@ -5,8 +5,9 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, ClassVar, Final, Generic, TypeVar
 
@@ -17,6 +18,7 @@ from chamvi_store_db.worker.runtime import Runtime, is_async
 from chamvi_store_db.worker.schedule import Chores, Schedule
 from chamvi_store_db.worker.settings import Agent, Settings
 from chamvi_store_db.worker.shift import Shift
+from chamvi_store_db.worker.tenants import Tenant
 
 S = TypeVar("S")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -31,7 +33,7 @@ class BaseWorker(Generic[S]):
 
     def __init__(
         self,
-        store: S,
+        store: S | Collection[S],
         *,
         concurrency: int | None = None,
         lease: timedelta = timedelta(seconds=30),
@@ -40,21 +42,19 @@ class BaseWorker(Generic[S]):
         name: str | None = None,
         notify: Callable[[Run], object] | None = None,
     ) -> None:
-        """`concurrency` is the most runs that it has in hand. `notify` gets each that it pauses or ends."""
+        """`concurrency` is the most runs that it has in hand. `notify` gets each that it pauses or ends.
+
+        Several stores, such as one for each tenant, share that room fairly.
+        """
         runtime = self._RUNTIME()
-        purge = getattr(store, "purge_expired", None)
-        if purge is None:
-            raise invalid("store", f"must be a database or a memory store, not {type(store).__name__}")
-        if is_async(purge) != runtime.is_async:
-            raise invalid("store", f"is {_other_face(runtime)}")
+        self.stores: tuple[S, ...] = _checked(store, runtime)
         if notify is not None and not callable(notify):
             raise invalid("notify", f"must be a function, not {type(notify).__name__}")
         if is_async(notify) and not runtime.is_async:
             raise invalid("notify", f"is {_other_face(runtime)}")
         concurrency = self._CONCURRENCY if concurrency is None else concurrency
-        self.store = store
         self._settings = Settings(
-            store=store,
+            store=self.stores[0],
             runtime=runtime,
             name=limits.text(
                 f"{socket.gethostname()[:180]}:{os.getpid()}" if name is None else name, "name", limits.WORKER
@@ -66,10 +66,16 @@ class BaseWorker(Generic[S]):
             notify=notify,
         )
         self._agents: dict[str, Agent] = {}
-        self._chores = Chores(store, runtime)
+        self._chores = [Chores(each, runtime) for each in self.stores]
         self._lock = threading.Lock()
         self._shift: Shift | None = None
         self._is_stopped = False
+
+    @property
+    def store(self) -> S:
+        if len(self.stores) > 1:
+            raise invalid("worker", "has several stores: use job.store in an agent, or else worker.stores")
+        return self.stores[0]
 
     def agent(
         self,
@@ -122,7 +128,11 @@ class BaseWorker(Generic[S]):
             if self._shift is not None:
                 raise invalid("worker", "is already running")
             self._is_stopped &= heeds_earlier_stop
-            shift = self._shift = Shift(self._settings, self._agents, self._chores, self._JOB)
+            tenants = [
+                Tenant(replace(self._settings, store=store), chores)
+                for store, chores in zip(self.stores, self._chores, strict=True)
+            ]
+            shift = self._shift = Shift(tenants, self._agents, self._JOB)
         if self._is_stopped:
             shift.stop()
         return shift
@@ -148,6 +158,20 @@ class BaseWorker(Generic[S]):
         finally:
             for number, handler in before.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def _checked(given: Any, runtime: Runtime) -> tuple[Any, ...]:
+    stores = tuple(given) if isinstance(given, Collection) and not isinstance(given, str) else (given,)
+    if not stores:
+        raise invalid("store", "must be a store, or a list of at least one")
+    for store in stores:
+        if (purge := getattr(store, "purge_expired", None)) is None:
+            raise invalid("store", f"must be a database or a memory store, not {type(store).__name__}")
+        if is_async(purge) != runtime.is_async:
+            raise invalid("store", f"is {_other_face(runtime)}")
+    if len(set(map(id, stores))) < len(stores):
+        raise invalid("store", "has the same store twice")
+    return stores
 
 
 def _other_face(runtime: Runtime) -> str:

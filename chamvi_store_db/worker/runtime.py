@@ -99,6 +99,14 @@ class Runtime(ABC):
         """What a call of the store gives."""
 
     @abstractmethod
+    def plain(self, store: Any) -> Any:
+        """The sync store behind a store, for `blocking`."""
+
+    @abstractmethod
+    async def blocking(self, function: Callable[..., T], *args: Any) -> T:
+        """Calls code that uses a `plain` store."""
+
+    @abstractmethod
     async def wait(self, signal: Signal, seconds: float | None = None) -> bool: ...
 
     @abstractmethod
@@ -151,6 +159,12 @@ class Threads(Runtime):
     async def result(self, returned: Any) -> Any:
         return returned
 
+    def plain(self, store: Any) -> Any:
+        return store
+
+    async def blocking(self, function: Callable[..., T], *args: Any) -> T:
+        return function(*args)
+
     async def wait(self, signal: Signal, seconds: float | None = None) -> bool:
         return signal.wait(seconds)
 
@@ -202,6 +216,12 @@ class Loop(Runtime):
 
     async def result(self, returned: Any) -> Any:
         return await returned
+
+    def plain(self, store: Any) -> Any:
+        return store._sync
+
+    async def blocking(self, function: Callable[..., T], *args: Any) -> T:
+        return await greenlet_spawn(function, *args)
 
     async def wait(self, signal: Signal, seconds: float | None = None) -> bool:
         return await greenlet_spawn(signal.wait, seconds)

@@ -2,20 +2,23 @@
 
 import threading
 import time
-from collections.abc import Awaitable, Callable
-from datetime import datetime, timedelta
+from collections.abc import Awaitable, Callable, Iterator
+from datetime import timedelta
+from functools import partial
+from itertools import takewhile
 from typing import Any, Final
 
 from chamvi_store_db.concurrency import Signal
 from chamvi_store_db.errors import ChamviError, SchemaError
 from chamvi_store_db.records.runs import Run
+from chamvi_store_db.repositories.waiting import BACKSTOP
 from chamvi_store_db.worker.attempt import Attempt
 from chamvi_store_db.worker.failures import log
 from chamvi_store_db.worker.lease import FIRST_PAUSE, LONGEST_PAUSE
 from chamvi_store_db.worker.runtime import Work
-from chamvi_store_db.worker.schedule import Chores
-from chamvi_store_db.worker.settings import Agent, Settings
-from chamvi_store_db.worker.suspects import Suspects, is_suspect
+from chamvi_store_db.worker.settings import Agent
+from chamvi_store_db.worker.suspects import is_suspect
+from chamvi_store_db.worker.tenants import Rota, Tenant, for_each
 from chamvi_store_db.worker.waits import store_answer
 
 _WAIT: Final = timedelta(seconds=0.25)
@@ -30,21 +33,17 @@ _BATCH: Final = 250
 
 class Shift:
     def __init__(
-        self, settings: Settings, agents: dict[str, Agent], chores: Chores, job: Callable[[Attempt], Any]
+        self, tenants: list[Tenant], agents: dict[str, Agent], job: Callable[[Attempt], Any]
     ) -> None:
-        self._settings = settings
-        self._runtime = settings.runtime
-        self._store = settings.store
+        self._tenants = tenants
+        self._settings = tenants[0].settings
+        self._runtime = self._settings.runtime
         self._agents = agents
-        self._chores = chores
         self._job = job
-        self._suspects = Suspects(settings)
         self._lock = threading.Lock()
-        self._hand: set[Attempt] = set()
+        self._hand: dict[Attempt, Tenant] = {}
         self._suspect: Attempt | None = None
         self._ended = 0
-        self._renewed_at: datetime | None = None
-        """By the store's clock, a time at which every lease in hand was whole."""
         self._loops: set[Signal] = set()
         """For each loop that is running in the background, what wakes it."""
         self._room, self._beat, self._changed = Signal(), Signal(), Signal()
@@ -68,9 +67,9 @@ class Shift:
     async def serve(self) -> None:
         ticks, purges = Signal(), Signal()
         self._spawn(self._keep_alive(), self._beat)
-        self._spawn(self._repeat("claim", self._claim_or_wait, self._room, 0), self._room)
+        self._spawn(self._keep_claiming(), self._room)
         self._spawn(self._repeat("start the scheduled runs", self._tick, ticks, _CHORES), ticks)
-        self._spawn(self._repeat("purge", self._chores.purge, purges, _CHORES), purges)
+        self._spawn(self._repeat("purge", self._purge, purges, _CHORES), purges)
         try:
             while not self._is_stopping:
                 await self._runtime.wait(self._changed)
@@ -86,8 +85,8 @@ class Shift:
                 ended = self._ended
                 try:
                     await self._tick()
-                    await self._chores.purge()
-                    is_busy = await self._claim(None)
+                    await self._purge()
+                    is_busy = await self._claim_from_each()
                 except Exception as error:
                     failing_since = failing_since or time.monotonic()
                     waited = time.monotonic() - failing_since
@@ -104,7 +103,14 @@ class Shift:
             await self._drain()
 
     async def _tick(self) -> None:
-        await self._chores.tick({name: agent.schedule for name, agent in self._agents.copy().items()})
+        schedules = {name: agent.schedule for name, agent in self._agents.copy().items()}
+        await for_each(self._still_served(), lambda tenant: tenant.chores.tick(schedules))
+
+    async def _purge(self) -> None:
+        await for_each(self._still_served(), lambda tenant: tenant.chores.purge())
+
+    def _still_served(self) -> Iterator[Tenant]:
+        return takewhile(lambda _: not self._is_stopping, self._tenants)
 
     async def _repeat(
         self, what: str, work: Callable[[], Awaitable[None]], wake: Signal, every: float
@@ -122,58 +128,74 @@ class Shift:
             if pause or every:
                 await self._runtime.wait(wake, max(pause, every))
 
-    async def _claim_or_wait(self) -> None:
+    async def _keep_claiming(self) -> None:
+        if len(self._tenants) == 1:
+            await self._repeat("claim", partial(self._given_room, self._claim_or_wait), self._room, 0)
+            return
+        rota, sweeps = Rota(self._tenants, lambda: list(self._agents), self._room), Signal()
+        take_turn = partial(rota.take_turn, lambda tenant, among: self._claim(tenant, None, among))
+        with rota.lookout.listening():
+            self._spawn(self._repeat("look for due runs", rota.sweep, sweeps, BACKSTOP), sweeps)
+            await self._repeat("claim", partial(self._given_room, take_turn), self._room, 0)
+
+    async def _given_room(self, claim: Callable[[], Awaitable[None]]) -> None:
         if len(self._hand) >= self._settings.concurrency or not self._agents:
             await self._runtime.wait(self._room, LONGEST_PAUSE)
-        elif self._suspects.waiting:
-            if not await self._claim(None):
+        else:
+            await claim()
+
+    async def _claim_or_wait(self) -> None:
+        (tenant,) = self._tenants
+        if tenant.suspects.waiting:
+            if not await self._claim(tenant, None):
                 await self._runtime.wait(self._room, _WAIT.total_seconds())
         else:
-            await self._claim(_WAIT)
+            await self._claim(tenant, _WAIT)
             await self._runtime.breathe()
 
-    async def _claim(self, wait: timedelta | None) -> bool:
-        """Whether it found any run, or has one to start next."""
-        settings = self._settings
+    async def _claim_from_each(self) -> bool:
+        return any([await self._claim(tenant, None, len(self._tenants)) for tenant in self._tenants])
+
+    async def _claim(self, tenant: Tenant, wait: timedelta | None, among: int = 1) -> bool:
+        """Whether it found any run, or has one to start next. It takes one of `among` shares of the room."""
+        settings, suspects = self._settings, tenant.suspects
         if (room := settings.concurrency - len(self._hand)) <= 0:
             return False
-        if self._suspect is None and (run := await self._suspects.take_next()):
-            self._start(run)
+        if self._suspect is None and (run := await suspects.take_next()):
+            self._start(tenant, run)
             return True
-        if self._may_have_lapsed():
-            await self._renew()
+        if tenant.may_have_lapsed():
+            await self._renew(tenant)
         runs: list[Run] = await self._runtime.result(
-            self._store.queue.claim_next(
+            tenant.store.queue.claim_next(
                 settings.name,
                 settings.lease,
                 agent=list(self._agents),
-                limit=min(room, _BATCH),
+                limit=min(max(room // among, 1), _BATCH),
                 wait=wait,
-                unless=lambda: self._is_stopping or self._may_have_lapsed(),
+                unless=lambda: self._is_stopping or tenant.may_have_lapsed(),
             )
         )
         if taken_over := {run.id for run in runs if run.lost_claims}:
-            for attempt in self._hand.copy():
+            for attempt in self._held_for(tenant):
                 if attempt.run.id in taken_over:
                     attempt.lease.hear(None)
         for run in runs:
             if not is_suspect(run):
-                self._start(run)
-        await self._suspects.set_aside([run for run in runs if is_suspect(run)])
-        return bool(runs) or (self._suspect is None and bool(self._suspects.waiting))
+                self._start(tenant, run)
+        await suspects.set_aside([run for run in runs if is_suspect(run)])
+        return bool(runs) or (self._suspect is None and bool(suspects.waiting))
 
-    def _may_have_lapsed(self) -> bool:
-        """After an outage or a stall, a claim would take this worker's own runs from it."""
-        if not self._hand or self._renewed_at is None:
-            return False
-        return bool(self._store.clock.now() - self._renewed_at > self._settings.lease * 0.8)
+    def _held_for(self, tenant: Tenant) -> list[Attempt]:
+        return [attempt for attempt, owner in self._hand.copy().items() if owner is tenant]
 
-    def _start(self, run: Run) -> None:
-        attempt = Attempt(self._settings, self._agents[run.agent], run)
+    def _start(self, tenant: Tenant, run: Run) -> None:
+        attempt = Attempt(tenant.settings, self._agents[run.agent], run)
         with self._lock:
-            if not self._hand:
-                self._renewed_at = attempt.lease.expires_at - self._settings.lease
-            self._hand.add(attempt)
+            if not tenant.held:
+                tenant.renewed_at = attempt.lease.expires_at - self._settings.lease
+            self._hand[attempt] = tenant
+            tenant.held += 1
             if is_suspect(run):
                 self._suspect = attempt
         attempt.is_draining |= self._is_stopping
@@ -183,7 +205,8 @@ class Shift:
         attempt.lease.is_kept = False
         with self._lock:
             self._ended += 1  # before the hand is seen to be empty
-            self._hand.discard(attempt)
+            if tenant := self._hand.pop(attempt, None):
+                tenant.held -= 1
             if self._suspect is attempt:
                 self._suspect = None
         self._room.set()
@@ -191,32 +214,41 @@ class Shift:
             self._changed.set()
 
     async def _keep_alive(self) -> None:
-        pause = interval = self._settings.lease.total_seconds() / 3
+        """Each store has a heartbeat of its own, so that one that hangs costs the others no lease."""
+        interval = self._settings.lease.total_seconds() / 3
         while not self._is_over:
-            if await self._runtime.wait(self._beat, pause) and self._is_over:
+            if await self._runtime.wait(self._beat, interval) and self._is_over:
                 return
-            began = time.monotonic()
-            try:
-                await self._renew()
-                pause = max(interval - (time.monotonic() - began), interval / 4)
-            except Exception as error:
-                log.warning("a heartbeat failed with %s", type(error).__name__)
-                pause = min(interval / 4, LONGEST_PAUSE)
+            for tenant in self._tenants:
+                if tenant.held and not tenant.is_renewing:
+                    tenant.is_renewing, wake = True, Signal()
+                    self._spawn(self._heartbeat(tenant, wake, min(interval / 4, LONGEST_PAUSE)), wake)
 
-    async def _renew(self) -> None:
+    async def _heartbeat(self, tenant: Tenant, wake: Signal, pause: float) -> None:
+        try:
+            while not self._is_over and tenant.held:
+                try:
+                    return await self._renew(tenant)
+                except Exception as error:
+                    log.warning("a heartbeat failed with %s", type(error).__name__)
+                    await self._runtime.wait(wake, pause)
+        finally:
+            tenant.is_renewing = False
+
+    async def _renew(self, tenant: Tenant) -> None:
         lease, now, attempts = self._settings.lease, time.monotonic(), []
-        for attempt in self._hand.copy():
+        for attempt in self._held_for(tenant):
             if (overdue := attempt.overdue(now)) > lease.total_seconds():
                 attempt.lease.hear(None)  # its step cannot be stopped, and its lease is over
                 self._forget(attempt)
             elif overdue <= 0 and attempt.lease.is_kept:
                 attempts.append(attempt)
-        began = self._store.clock.now() if self._hand else None
+        began = tenant.store.clock.now() if tenant.held else None
         if attempts:
-            renewed = self._store.queue.renew([attempt.run for attempt in attempts], lease)
+            renewed = tenant.store.queue.renew([attempt.run for attempt in attempts], lease)
             for attempt, progress in zip(attempts, await self._runtime.result(renewed), strict=True):
                 attempt.lease.hear(progress)
-        self._renewed_at = began or self._renewed_at
+        tenant.renewed_at = began or tenant.renewed_at
 
     async def _drain(self) -> None:
         self.stop()
@@ -239,7 +271,10 @@ class Shift:
                 self._beat.set()
                 for attempt in self._hand.copy():
                     self._forget(attempt)
-        await self._until(lambda: self._beat not in self._loops, _LAST_WRITES)
+        await self._until(
+            lambda: not (self._beat in self._loops or any(each.is_renewing for each in self._tenants)),
+            _LAST_WRITES,
+        )
 
     async def _until(self, is_met: Callable[[], bool], seconds: float) -> None:
         deadline = time.monotonic() + seconds

@@ -119,6 +119,14 @@ class Executor(ABC):
         rows = self.run(statement, params)
         return rows[0][0] if rows else None
 
+    def value_in_each(
+        self, schemas: Sequence[str | None], statement: Statement[Any], params: Params
+    ) -> list[Any]:
+        """The `value` of a read in each of those schemas, from one statement."""
+        each = [compiled(statement, schema) for schema in schemas]
+        text = b"SELECT " + b", ".join(b"(%b)" % part.text for part in each)
+        return list(self._run([bind(each[0]._replace(text=text), params)], True)[0][0])
+
     def rows_unless(self, constraint: str, statement: Statement[R], params: Params) -> list[R] | None:
         """`None`, with nothing written, if the statement loses a race for that unique constraint.
 

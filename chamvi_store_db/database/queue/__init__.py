@@ -12,7 +12,7 @@ from chamvi_store_db.database.execution.batches import Call
 from chamvi_store_db.database.execution.commands import Tuples
 from chamvi_store_db.database.execution.executor import Executor, Params
 from chamvi_store_db.database.execution.statements import Statement, read
-from chamvi_store_db.database.queue import agent_limits, intake, progress
+from chamvi_store_db.database.queue import agent_limits, claim, intake, progress
 from chamvi_store_db.database.queue.cancelling import cancel_family
 from chamvi_store_db.database.queue.claimer import Claimer
 from chamvi_store_db.database.runs import waits
@@ -128,6 +128,14 @@ class DatabaseQueueTable(QueueTable):
 
     def outlook(self, agents: list[str] | None, now: datetime) -> Outlook:
         return self._claimer.outlook(agents, now)
+
+    @property
+    def neighbourhood(self) -> object:
+        return self._executor.engine
+
+    def any_due(self, tables: list[Any], agents: list[str], now: datetime) -> list[bool]:
+        schemas = [table._executor.schema for table in tables]
+        return self._executor.value_in_each(schemas, claim.ANY_DUE, {"agents": agents, "now": now})
 
     def record(self, write: ProgressWrite, delta: Delta | None) -> Progress | None:
         return progress.record(self._executor, write, delta)

@@ -206,6 +206,21 @@ COME_DUE: Final = read(
 )
 
 
+def _any_due() -> Any:
+    """It walks the agents' timed runs. Citus refuses `_lanes` in a statement over several schemas."""
+    run = RUNS.alias("run")
+    due = select(true()).where(
+        among(run.c.agent, array_param(RUNS.c.agent, "agents")),
+        run.c.due_at <= NOW,
+        or_(run.c.claim_expires_at.is_(None), run.c.claim_expires_at <= NOW),
+    )
+    in_order = due.order_by(*(run.c[name] for name in PLACE))
+    return select(or_(found(in_order), found(_come_due().with_only_columns(true()))).label("is_due"))
+
+
+ANY_DUE: Final = read(_any_due)
+
+
 @variants(reads=True)
 def outlook(kind: Lanes) -> Any:
     """Whether a run is due now, and when the next one will be."""

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from chamvi_store_db.records.data import IdempotencyClaim
 from chamvi_store_db.records.runs import Progress
@@ -83,6 +83,15 @@ class QueueTable(ABC):
 
     @abstractmethod
     def outlook(self, agents: list[str] | None, now: datetime) -> Outlook: ...
+
+    @property
+    def neighbourhood(self) -> object:
+        """Equal for the tables that one call of `any_due` can look at."""
+        return self
+
+    def any_due(self, tables: list[Any], agents: list[str], now: datetime) -> list[bool]:
+        """Whether each of those tables may have a due run. By default, only a claim tells."""
+        return [True] * len(tables)
 
     @abstractmethod
     def record(self, write: ProgressWrite, delta: Delta | None) -> Progress | None:

@@ -1,0 +1,75 @@
+"""The stores of a worker, and how several of them share its room."""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from datetime import datetime
+
+from chamvi_store_db.concurrency import Signal
+from chamvi_store_db.repositories.lookout import Lookout
+from chamvi_store_db.worker.schedule import Chores
+from chamvi_store_db.worker.settings import Settings
+from chamvi_store_db.worker.suspects import Suspects
+
+
+class Tenant:
+    """What a shift keeps for one store."""
+
+    def __init__(self, settings: Settings, chores: Chores) -> None:
+        self.settings = settings
+        self.store = settings.store
+        self.chores = chores
+        self.suspects = Suspects(settings)
+        self.held = 0
+        """How many of the runs in hand are this store's."""
+        self.renewed_at: datetime | None = None
+        """By the store's clock, a time at which every lease of its runs in hand was whole."""
+        self.is_renewing = False
+
+    def may_have_lapsed(self) -> bool:
+        """After an outage or a stall, a claim would take this worker's own runs from it."""
+        if not self.held or self.renewed_at is None:
+            return False
+        return bool(self.store.clock.now() - self.renewed_at > self.settings.lease * 0.8)
+
+
+async def for_each(tenants: Iterable[Tenant], work: Callable[[Tenant], Awaitable[None]]) -> None:
+    """A store that fails does not keep the others from their turn. The first error is raised at the end."""
+    errors = []
+    for tenant in tenants:
+        try:
+            await work(tenant)
+        except Exception as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+
+
+class Rota:
+    """Gives free room to the store with the fewest runs in hand, and of those to the one that waited most."""
+
+    def __init__(self, tenants: Sequence[Tenant], agents: Callable[[], list[str]], wake: Signal) -> None:
+        self._tenants = tenants
+        self._runtime = tenants[0].settings.runtime
+        self._wake = wake
+        self.lookout = Lookout([self._runtime.plain(each.store).queue for each in tenants], agents, wake)
+        self._turns = 0
+        self._last_turn: Counter[int] = Counter()
+
+    async def sweep(self) -> None:
+        await self._runtime.blocking(self.lookout.sweep)
+        for number, tenant in enumerate(self._tenants):
+            if tenant.suspects.waiting:
+                self.lookout.remind(number)
+
+    async def take_turn(self, claim: Callable[[Tenant, int], Awaitable[bool]]) -> None:
+        """Makes one claim, or else waits. `claim` is told how many stores want a share of the room."""
+        numbers, pause = self.lookout.promising()
+        if not numbers:
+            await self._runtime.wait(self._wake, pause)
+            return
+        number = min(numbers, key=lambda each: (self._tenants[each].held, self._last_turn[each]))
+        self._last_turn[number] = self._turns = self._turns + 1
+        with self.lookout.claiming(number):
+            if not await claim(self._tenants[number], len(numbers)):
+                await self._runtime.blocking(self.lookout.rest, number)
+        await self._runtime.breathe()
