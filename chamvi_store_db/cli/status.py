@@ -11,11 +11,16 @@ from chamvi_store_db.migrations import catalog, runner
 from chamvi_store_db.models import AgentLimitModel, IdempotencyKeyModel, LockModel, RunModel
 from chamvi_store_db.records.runs import ACTIVE, TERMINAL, UNFINISHED, RunStatus
 
-_SIZES = text("""
-    SELECT relname::text, pg_total_relation_size(c.oid)
+_SIZES = """
+    SELECT relname::text, {size}
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
     WHERE nspname = :schema AND relname::text = ANY (:tables) ORDER BY 2 DESC, 1
-""")
+"""
+_SIZE = "pg_total_relation_size(c.oid)"
+# A distributed table is empty on the coordinator.
+_SIZE_ON_CITUS = f"""CASE WHEN c.oid IN (SELECT logicalrelid FROM pg_dist_partition)
+    THEN citus_total_relation_size(c.oid) ELSE {_SIZE} END"""
+_HAS_CITUS = text("SELECT true FROM pg_extension WHERE extname = 'citus'")
 
 
 # Every role sees each session's xmin, but xact_start only of its own sessions, unless it has pg_monitor.
@@ -68,7 +73,8 @@ def read_status(engine: Engine, schema: str | None) -> Status:
         is_due = since <= now if pending else _is_due(now)
         oldest = connection.scalar(select(func.min(since)).where(RunModel.status == "queued", is_due))
         snapshot = connection.execute(text(_OLDEST_SNAPSHOT)).first()
-        sizes = connection.execute(_SIZES, {"schema": found.schema, "tables": found.tables})
+        measure = text(_SIZES.format(size=_SIZE_ON_CITUS if connection.scalar(_HAS_CITUS) else _SIZE))
+        sizes = connection.execute(measure, {"schema": found.schema, "tables": found.tables})
         return Status(
             revision=found.revision,
             pending=pending,
