@@ -110,6 +110,8 @@ class DatabaseArtifactRepository(DatabaseRepository, Artifacts):
         return self._executor.rows(_LIST, {"run_id": run_id})
 
     def _read(self, id: str | None, parts: int = _READ_PARTS) -> bytes | None:
+        if id is None:  # Citus cannot plan a read of `xmin` that can match no row
+            return None
         data, versions = io.BytesIO(), set()  # whose `getvalue` makes no copy
         while slices := self._executor.run(_READ, {"id": id, "start": data.tell(), "parts": parts}):
             length, version = slices[0][2:]

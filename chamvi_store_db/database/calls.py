@@ -10,7 +10,7 @@ from sqlalchemy import CTE, FromClause, Integer, Table, bindparam, func, select,
 from sqlalchemy.dialects.postgresql import ARRAY
 
 from chamvi_store_db.database.execution.statements import NUMBERS
-from chamvi_store_db.database.sql import RUNS, Sql, matches, param, row_address
+from chamvi_store_db.database.sql import RUNS, Sql, looked_up, matches, param, row_address
 
 _NUMBERS: Final = bindparam(NUMBERS, type_=ARRAY(Integer))
 CALL_COUNT: Final = func.cardinality(_NUMBERS)
@@ -43,7 +43,11 @@ def locked_runs(many: bool, where: list[Sql], *columns: Sql) -> CTE:
         .lateral("locked")
     )
     joined = calls.join(seen, true()).join(locked, locked.c.address == seen.c.address)
-    return select(locked, calls.c.number).select_from(joined).cte("run")
+    return (
+        select(*(locked.c[column.name] for column in run.selected_columns), calls.c.number)
+        .select_from(joined)
+        .cte("run")
+    )
 
 
 def row_of(table: Table, runs: FromClause) -> Sql:
@@ -52,11 +56,6 @@ def row_of(table: Table, runs: FromClause) -> Sql:
     A join on the id could be planned, while the table is small, as a scan of its whole index.
     """
     key: Sql = next(iter(table.primary_key))
-    joined = runs.c.id.is_not(None)  # puts them in the statement's FROM
     if not number(runs):
-        return (key == param(key)) & joined
-    if table is RUNS:
-        return row_address(RUNS) == runs.c.address
-    twin = table.alias("twin")
-    lookup = select(row_address(twin)).where(twin.c[key.name] == runs.c.id).correlate(runs)
-    return (row_address(table) == lookup.scalar_subquery()) & joined
+        return (key == param(key)) & runs.c.id.is_not(None)  # which puts them in the statement's FROM
+    return looked_up(key, runs.c.id)

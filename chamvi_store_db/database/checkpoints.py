@@ -3,7 +3,7 @@
 from operator import itemgetter
 from typing import Any, Final, NamedTuple, cast
 
-from sqlalchemy import CTE, delete, func, literal, null, select, union_all, update
+from sqlalchemy import CTE, delete, literal, null, select, union_all, update
 from sqlalchemy.dialects.postgresql import insert
 
 from chamvi_store_db.database.base import DatabaseRepository, known_scope, scope_gate
@@ -13,14 +13,12 @@ from chamvi_store_db.database.execution.statements import read, variants
 from chamvi_store_db.database.sql import (
     CHECKPOINTS,
     MESSAGES,
-    among,
-    array_of,
+    looked_up,
     matches,
     param,
     params,
     readable,
     readables,
-    row_address,
 )
 from chamvi_store_db.database.steps import locked_run
 from chamvi_store_db.repositories.checkpoints import (
@@ -98,12 +96,8 @@ def save_checkpoint(runs: CTE, shape: SaveShape) -> tuple[CTE, list[CTE]]:
         source = select(saved.c.id, saved.c.epoch, position, param(MESSAGES.c.messages))
         writes.append(insert(MESSAGES).from_select(list(MESSAGES.c), source).cte("added"))
     if not shape.appends:
-        old = MESSAGES.alias("old")
-        of_run = select(row_address(old)).where(old.c.run_id == saved.c.id, old.c.epoch < saved.c.epoch)
-        addresses = select(func.unnest(array_of(of_run.correlate(saved)))).where(saved.c.epoch > 0)
-        writes.append(
-            delete(MESSAGES).where(among(row_address(MESSAGES), array_of(addresses))).cte("dropped")
-        )
+        old = looked_up(MESSAGES.c.run_id, saved.c.id), MESSAGES.c.epoch < saved.c.epoch, saved.c.epoch > 0
+        writes.append(delete(MESSAGES).where(*old).cte("dropped"))
     return saved, writes
 
 

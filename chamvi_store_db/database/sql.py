@@ -25,7 +25,7 @@ from sqlalchemy import (
     select,
     true,
 )
-from sqlalchemy.dialects.postgresql import ARRAY, Insert, insert
+from sqlalchemy.dialects.postgresql import ARRAY, Insert, array, insert
 
 from chamvi_store_db import models
 
@@ -129,6 +129,11 @@ def each(array: Sql, lookup: Callable[[Sql], Select[Any]]) -> Select[Any]:
     return select(row).join_from(given, row, true())
 
 
+def looked_up(column: Sql, value: Sql) -> Sql:
+    """`=` for a join that can only be one index lookup for each value: it cannot be hashed or merged."""
+    return among(column, array([value]))
+
+
 def unindexed(condition: Sql) -> Sql:
     """A condition that the planner cannot answer from an index, so that it stays with the one meant."""
     return condition.self_group().is_(true())
@@ -140,7 +145,10 @@ def found(query: Select[Any]) -> Sql:
 
 
 def row_address(table: Any) -> Sql:
-    """Finds again a row that this transaction has locked. `= ANY` cannot match a key of several columns."""
+    """Finds again a row that this transaction has locked. `= ANY` cannot match a key of several columns.
+
+    Citus refuses it in the WHERE of a write, if any part of the same statement inserts.
+    """
     return literal_column(f"{table.name}.ctid", Text)
 
 

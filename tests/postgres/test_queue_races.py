@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 
-from sqlalchemy import select, true
+from sqlalchemy import make_url, select, true
 from sqlalchemy.exc import DBAPIError
 
 from chamvi_store_db import TERMINAL, ChamviError, create_database_store, create_store_engine
@@ -123,7 +123,8 @@ class Racer:
 
 def run_race(url, seed, until=None):
     """What the auditor found, what became of the calls, and how many runs never ended."""
-    engine = create_store_engine(url, connect_args={"options": "-c deadlock_timeout=50"})
+    options = f"{make_url(url).query.get('options', '')} -c deadlock_timeout=50"
+    engine = create_store_engine(url, connect_args={"options": options})
     store, ids, found, stop = create_database_store(engine), ["none"], set(), threading.Event()
     store.queue.set_limit("limited", LIMIT)
     with ThreadPoolExecutor(THREADS) as pool, connect(url) as auditor:

@@ -12,17 +12,15 @@ from chamvi_store_db.testing.contract.streams import CHANGES
 from tests.worker.rig import eventually
 
 BASE, NEW = StreamEntry("base", b"", "tag"), StreamEntry("new", b"")
+WAITING = "SELECT FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND datname = current_database()"
 
 
 def behind(engine, store, first, second):
     """What `second` gives when it has had to wait for a transaction that did `first`."""
-    waiting = text(
-        "SELECT FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND datname = current_database()"
-    )
 
     def is_blocked():
         with engine.connect() as connection:
-            return connection.execute(waiting).all()
+            return connection.execute(text(WAITING)).all()
 
     with ThreadPoolExecutor(1) as pool:
         with store.transaction() as view:

@@ -9,7 +9,7 @@ from typing import Any, Final, NamedTuple
 from chamvi_store_db.database.execution.arrays import dump
 from chamvi_store_db.database.execution.patience import Patience
 from chamvi_store_db.database.execution.statements import NUMBERS, Compiled
-from chamvi_store_db.database.planner import PLANNER_SETTINGS
+from chamvi_store_db.database.planner import PLANNER_SETTINGS, value_of
 
 Tuples = list[tuple[Any, ...]]
 
@@ -89,7 +89,7 @@ class Settings(NamedTuple):
 @functools.lru_cache(64)
 def _settings(for_lock: float, for_answer: float) -> Settings:
     names = [*PLANNER_SETTINGS, "lock_timeout"]
-    ours = [_set(name, f"'{value}'") for name, value in PLANNER_SETTINGS.items()]
+    ours = [_set(name, value_of(name)) for name in PLANNER_SETTINGS]
     ours += _at_most("lock_timeout", for_lock)
     silent = _at_most(_IDLE, for_answer)
     if for_answer < math.inf:  # for a client that stops reading, which does not count as idle

@@ -77,9 +77,9 @@ def _of_each_call(parameter: re.Match[str]) -> str:
     name, cast = parameter.groups()
     if name == NUMBERS:
         return parameter[0]
-    if cast.endswith("[]"):
-        return f"(%({name})s::TEXT[])[number]::{cast}"
-    return f"({parameter[0]}[])[number]"
+    value = f"(%({name})s::TEXT[])[number]::{cast}" if cast.endswith("[]") else f"({parameter[0]}[])[number]"
+    # As the whole of an UPDATE's `column=value`, a subscript crashes Citus 13.2, and its cast is refused.
+    return f"(SELECT {value})" if parameter.string[parameter.start() - 1] == "=" else value
 
 
 def read(build: Callable[[], Any]) -> Statement[Any]:
@@ -99,10 +99,15 @@ def variants(*, reads: bool = False) -> Callable[[Callable[..., Any]], Callable[
     return decorate
 
 
+def qualified(schema: str | None, name: str) -> str:
+    """A name of the store's own, in that schema."""
+    return name if schema is None else '"' + schema.replace('"', '""') + '".' + name
+
+
 @functools.lru_cache(8192)
 def compiled(statement: Statement[Any], schema: str | None) -> Compiled:
     text = statement.template[0]
-    prefix = "" if schema is None else '"' + schema.replace('"', '""') + '".'
+    prefix = qualified(schema, "")
     numbers: dict[str, int] = {}
     numbered = _PLACEHOLDER.sub(
         lambda match: f"${numbers.setdefault(match[1], len(numbers) + 1)}" if match[1] else prefix, text

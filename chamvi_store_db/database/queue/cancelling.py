@@ -32,9 +32,9 @@ def _apply(shape: Shape, alone: bool) -> Any:
 
 
 _RESULT: Final = read(
-    lambda: select(*bounded_columns(), (_has_children() | ~key_lines.is_locked()).label("needs_more")).where(
-        *matches(RUNS, "id")
-    )
+    lambda: select(
+        *bounded_columns(RUNS), (_has_children() | ~key_lines.is_locked()).label("needs_more")
+    ).where(*matches(RUNS, "id"))
 )
 
 

@@ -28,7 +28,7 @@ from sqlalchemy import (
 from chamvi_store_db import limits
 from chamvi_store_db.database.execution.statements import read, variants
 from chamvi_store_db.database.queue import agent_limits
-from chamvi_store_db.database.runs.results import RESULT_BYTES, bounded_columns
+from chamvi_store_db.database.runs.results import RESULT_BYTES, RETURNED, bounded_columns
 from chamvi_store_db.database.sql import (
     LIMIT,
     NOW,
@@ -167,9 +167,10 @@ def claim(shape: Shape) -> Any:
     taken = chosen.where(~stopped).cte("taken").prefix_with("MATERIALIZED")
     run, expires_at = RUNS.c, param(RUNS.c.claim_expires_at)
     share = select(literal(RESULT_BYTES).op("/")(func.greatest(count(taken), 1)).label("bytes")).cte("share")
+    share = share.prefix_with("MATERIALIZED")
     claimed = (
         update(RUNS)
-        .where(among(run.id, array_of(select(taken.c.id))), share.c.bytes > 0)
+        .where(among(run.id, array_of(select(taken.c.id))))
         .values(
             **STARTED,
             claim_owner=param(run.claim_owner).concat(cast(run.arrival, Text)),
@@ -181,12 +182,13 @@ def claim(shape: Shape) -> Any:
             lost_claims=case((run.status == "running", run.lost_claims + 1), else_=0),
             attempts=func.least(run.attempts, limits.INT32 - 1) + 1,
         )
-        .returning(*bounded_columns(share.c.bytes))
+        .returning(*RETURNED)
         .cte("claimed")
     )
     both = claimed.join(taken, claimed.c.id == taken.c.id, full=True)  # a full join is hashed, never looped
     place = taken.c.timed, readable(taken.c.due_at), taken.c.arrival
-    return select(met, claimed, *place).select_from(met.outerjoin(both, true()))
+    columns = bounded_columns(claimed, share.c.bytes)
+    return select(met, *columns, *place).select_from(met.join(share, true()).outerjoin(both, true()))
 
 
 @variants()

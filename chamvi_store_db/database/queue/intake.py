@@ -98,7 +98,8 @@ def _claim_keys() -> Any:
     """In the order of the digests, so that two callers cannot deadlock. A live key stays, and is locked."""
     given = _given((KEYS.c.digest, "key_digests"), (KEYS.c.key, "keys"), (KEYS.c.run_id, "key_run_ids"))
     rows = select(*(given.c.get(column.name, param(column)) for column in KEYS.c)).order_by(given.c.digest)
-    return upsert(KEYS, source=rows, where=KEYS.c.expires_at <= NOW)
+    claimed = upsert(KEYS, source=rows, where=KEYS.c.expires_at <= NOW)
+    return select(true()).add_cte(claimed.cte("claimed"))  # or Citus loses the parameter in ON CONFLICT
 
 
 CLAIM_KEYS: Final = write(_claim_keys)

@@ -12,7 +12,7 @@ from sqlalchemy import Text, bindparam, func, select
 
 from chamvi_store_db.database.execution.commands import Tuples
 from chamvi_store_db.database.execution.executor import Executor, Params
-from chamvi_store_db.database.execution.statements import Statement, read
+from chamvi_store_db.database.execution.statements import Statement, qualified, read
 from chamvi_store_db.database.queue.claim import PLACE
 from chamvi_store_db.rows.times import utc
 
@@ -34,8 +34,7 @@ Agents = tuple[str, ...] | None
 
 class Shortcut:
     def __init__(self, executor: Executor) -> None:
-        prefix = "" if executor.schema is None else '"' + executor.schema.replace('"', '""') + '".'
-        self._meter = _ENTRIES_READ, {"index": f"{prefix}ix_chamvi_runs_due"}
+        self._meter = _ENTRIES_READ, {"index": qualified(executor.schema, "ix_chamvi_runs_due")}
         self.is_needed = self._is_suspect = False
         self._scanned_at: dict[Agents, float] = {}
         self._places: dict[Agents, dict[tuple[Any, ...], tuple[Any, ...]]] = {}

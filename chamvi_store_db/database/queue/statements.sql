@@ -104,7 +104,7 @@ taken AS MATERIALIZED
   WHERE NOT
     (SELECT met.met_later OR met.met_limit
     FROM met) LIMIT $3::BIGINT),
-share AS
+share AS MATERIALIZED
   (SELECT 24000 / greatest(
       (SELECT count(*) AS count_1
       FROM taken), 1) AS bytes),
@@ -116,48 +116,46 @@ claimed AS
       attempts=(least(chamvi_runs.attempts, 2147483646) + 1), claim_floor=$5::timestamptz, claim_lapsed=false,
       wait_id=NULL, lost_claims=CASE WHEN (chamvi_runs.status = 'running') THEN chamvi_runs.lost_claims + 1
       ELSE 0 END
-  FROM share
   WHERE chamvi_runs.id = any(array(
         (SELECT taken.id
-        FROM taken))) AND share.bytes > 0
-  RETURNING chamvi_runs.id, chamvi_runs.agent, chamvi_runs.status, CASE WHEN
-      (pg_column_size(chamvi_runs.trigger) > share.bytes OR octet_length(json_send(chamvi_runs.trigger)) >
-      share.bytes) THEN ''::bytea ELSE json_send(chamvi_runs.trigger) END AS trigger,
-      chamvi_runs.concurrency_key, chamvi_runs.thread, CASE WHEN (pg_column_size(chamvi_runs.output) >
-      share.bytes OR octet_length(json_send(chamvi_runs.output)) > share.bytes) THEN ''::bytea ELSE
-      json_send(chamvi_runs.output) END AS output, CASE WHEN (pg_column_size(chamvi_runs.error) > share.bytes
-      OR octet_length(json_send(chamvi_runs.error)) > share.bytes) THEN ''::bytea ELSE
-      json_send(chamvi_runs.error) END AS error, json_send(chamvi_runs.usage) AS usage, CASE WHEN
-      (pg_column_size(chamvi_runs.waiting) > share.bytes OR octet_length(json_send(chamvi_runs.waiting)) >
-      share.bytes) THEN ''::bytea ELSE json_send(chamvi_runs.waiting) END AS waiting, CASE WHEN
-      (pg_column_size(chamvi_runs.taint) > share.bytes OR octet_length(json_send(chamvi_runs.taint)) >
-      share.bytes) THEN ''::bytea ELSE json_send(chamvi_runs.taint) END AS taint, chamvi_runs.claim_owner,
-      timezone('UTC', chamvi_runs.claim_expires_at) AS claim_expires_at, chamvi_runs.cancel_requested,
-      timezone('UTC', chamvi_runs.created_at) AS created_at, timezone('UTC', chamvi_runs.updated_at) AS
-      updated_at, timezone('UTC', chamvi_runs.started_at) AS started_at, timezone('UTC',
-      chamvi_runs.finished_at) AS finished_at, chamvi_runs.conversation_scope_id,
-      chamvi_runs.conversation_generation, chamvi_runs.conversation_agent, chamvi_runs.conversation_channel,
-      chamvi_runs.conversation_account, chamvi_runs.conversation_chat, chamvi_runs.conversation_audience, CASE
-      WHEN (octet_length(chamvi_runs.conversation_text) > share.bytes) THEN NULL ELSE
-      chamvi_runs.conversation_text END AS conversation_text, timezone('UTC', chamvi_runs.available_at) AS
-      available_at, CASE WHEN (pg_column_size(chamvi_runs.answer) > share.bytes OR
-      octet_length(json_send(chamvi_runs.answer)) > share.bytes) THEN ''::bytea ELSE
-      json_send(chamvi_runs.answer) END AS answer, chamvi_runs.attempts, chamvi_runs.approval_id,
-      chamvi_runs.priority, CASE WHEN (pg_column_size(chamvi_runs.labels) > share.bytes OR
-      octet_length(json_send(chamvi_runs.labels)) > share.bytes) THEN ''::bytea ELSE
-      json_send(chamvi_runs.labels) END AS labels, chamvi_runs.claim_lapsed, chamvi_runs.awaited,
-      chamvi_runs.retries, chamvi_runs.lost_claims)
-SELECT met.met_limit, met.met_later, claimed.id, claimed.agent, claimed.status, claimed.trigger,
-    claimed.concurrency_key, claimed.thread, claimed.output, claimed.error, claimed.usage, claimed.waiting,
-    claimed.taint, claimed.claim_owner, claimed.claim_expires_at, claimed.cancel_requested,
-    claimed.created_at, claimed.updated_at, claimed.started_at, claimed.finished_at,
-    claimed.conversation_scope_id, claimed.conversation_generation, claimed.conversation_agent,
-    claimed.conversation_channel, claimed.conversation_account, claimed.conversation_chat,
-    claimed.conversation_audience, claimed.conversation_text, claimed.available_at, claimed.answer,
-    claimed.attempts, claimed.approval_id, claimed.priority, claimed.labels, claimed.claim_lapsed,
-    claimed.awaited, claimed.retries, claimed.lost_claims, taken.timed, timezone('UTC', taken.due_at) AS
-    due_at, taken.arrival
+        FROM taken)))
+  RETURNING chamvi_runs.id, chamvi_runs.agent, chamvi_runs.status, chamvi_runs.trigger,
+      chamvi_runs.concurrency_key, chamvi_runs.thread, chamvi_runs.output, chamvi_runs.error,
+      chamvi_runs.usage, chamvi_runs.waiting, chamvi_runs.taint, chamvi_runs.claim_owner,
+      chamvi_runs.claim_expires_at, chamvi_runs.cancel_requested, chamvi_runs.created_at,
+      chamvi_runs.updated_at, chamvi_runs.started_at, chamvi_runs.finished_at,
+      chamvi_runs.conversation_scope_id, chamvi_runs.conversation_generation, chamvi_runs.conversation_agent,
+      chamvi_runs.conversation_channel, chamvi_runs.conversation_account, chamvi_runs.conversation_chat,
+      chamvi_runs.conversation_audience, chamvi_runs.conversation_text, chamvi_runs.available_at,
+      chamvi_runs.answer, chamvi_runs.attempts, chamvi_runs.approval_id, chamvi_runs.priority,
+      chamvi_runs.labels, chamvi_runs.claim_lapsed, chamvi_runs.awaited, chamvi_runs.retries,
+      chamvi_runs.lost_claims)
+SELECT met.met_limit, met.met_later, claimed.id, claimed.agent, claimed.status, CASE WHEN
+    (pg_column_size(claimed.trigger) > share.bytes OR octet_length(json_send(claimed.trigger)) > share.bytes)
+    THEN ''::bytea ELSE json_send(claimed.trigger) END AS trigger, claimed.concurrency_key, claimed.thread,
+    CASE WHEN (pg_column_size(claimed.output) > share.bytes OR octet_length(json_send(claimed.output)) >
+    share.bytes) THEN ''::bytea ELSE json_send(claimed.output) END AS output, CASE WHEN
+    (pg_column_size(claimed.error) > share.bytes OR octet_length(json_send(claimed.error)) > share.bytes) THEN
+    ''::bytea ELSE json_send(claimed.error) END AS error, json_send(claimed.usage) AS usage, CASE WHEN
+    (pg_column_size(claimed.waiting) > share.bytes OR octet_length(json_send(claimed.waiting)) > share.bytes)
+    THEN ''::bytea ELSE json_send(claimed.waiting) END AS waiting, CASE WHEN (pg_column_size(claimed.taint) >
+    share.bytes OR octet_length(json_send(claimed.taint)) > share.bytes) THEN ''::bytea ELSE
+    json_send(claimed.taint) END AS taint, claimed.claim_owner, timezone('UTC', claimed.claim_expires_at) AS
+    claim_expires_at, claimed.cancel_requested, timezone('UTC', claimed.created_at) AS created_at,
+    timezone('UTC', claimed.updated_at) AS updated_at, timezone('UTC', claimed.started_at) AS started_at,
+    timezone('UTC', claimed.finished_at) AS finished_at, claimed.conversation_scope_id,
+    claimed.conversation_generation, claimed.conversation_agent, claimed.conversation_channel,
+    claimed.conversation_account, claimed.conversation_chat, claimed.conversation_audience, CASE WHEN
+    (octet_length(claimed.conversation_text) > share.bytes) THEN NULL ELSE claimed.conversation_text END AS
+    conversation_text, timezone('UTC', claimed.available_at) AS available_at, CASE WHEN
+    (pg_column_size(claimed.answer) > share.bytes OR octet_length(json_send(claimed.answer)) > share.bytes)
+    THEN ''::bytea ELSE json_send(claimed.answer) END AS answer, claimed.attempts, claimed.approval_id,
+    claimed.priority, CASE WHEN (pg_column_size(claimed.labels) > share.bytes OR
+    octet_length(json_send(claimed.labels)) > share.bytes) THEN ''::bytea ELSE json_send(claimed.labels) END
+    AS labels, claimed.claim_lapsed, claimed.awaited, claimed.retries, claimed.lost_claims, taken.timed,
+    timezone('UTC', taken.due_at) AS due_at, taken.arrival
 FROM met
+JOIN share ON true
 LEFT OUTER JOIN (claimed
   FULL OUTER JOIN taken ON claimed.id = taken.id) ON true;
 
@@ -253,14 +251,9 @@ added AS
   SELECT saved.id, saved.epoch, saved.skipped + $12::INTEGER, $13::JSON
   FROM saved),
 dropped AS
-  (DELETE FROM chamvi_checkpoint_messages
-  WHERE chamvi_checkpoint_messages.ctid = any(array(
-        (SELECT unnest(array(
-              (SELECT old.ctid
-              FROM chamvi_checkpoint_messages AS "old"
-              WHERE "old".run_id = saved.id AND "old".epoch < saved.epoch))) AS unnest_1
-        FROM saved
-        WHERE saved.epoch > 0))))
+  (DELETE FROM chamvi_checkpoint_messages USING saved
+  WHERE chamvi_checkpoint_messages.run_id = any(ARRAY[saved.id]) AND chamvi_checkpoint_messages.epoch <
+      saved.epoch AND saved.epoch > 0)
 UPDATE chamvi_runs
 SET error=CASE WHEN saved.is_later THEN NULL ELSE chamvi_runs.error END, waiting=CASE WHEN saved.is_later THEN
     NULL ELSE chamvi_runs.waiting END, updated_at=$14::timestamptz, answer=CASE WHEN saved.is_later THEN NULL
@@ -360,12 +353,22 @@ WHERE
   WHERE line.agent = wanted.agent AND line.concurrency_key = wanted.concurrency_key FOR NO KEY UPDATE) IS NOT
       false
 ON CONFLICT (agent, concurrency_key) DO UPDATE
-SET locked_by = $1::BIGINT;
+SET locked_by = excluded.locked_by;
 
 WITH parent AS
   (SELECT parent.status = 'cancelled' OR parent.cancel_requested AS stopped
   FROM chamvi_runs AS parent
   WHERE parent.id = $1::TEXT FOR KEY SHARE),
+place AS MATERIALIZED
+  (SELECT CASE WHEN ($2::TEXT = 'behind' AND
+      (SELECT true
+      FROM chamvi_runs AS member
+      WHERE member.agent = line.agent AND member.concurrency_key = line.concurrency_key AND member.key_place =
+          'first'
+      ORDER BY member.key_place, member.status = 'queued', member.arrival LIMIT 1) IS NULL) THEN 'first' ELSE
+          $2::TEXT END AS place
+  FROM
+    (SELECT $3::TEXT AS agent, $4::TEXT AS concurrency_key) AS line),
 inserted AS
   (INSERT INTO chamvi_runs (id, agent, status, trigger, parent_id, is_child, attachment_ids, usage,
       created_at, updated_at, concurrency_key, thread, output, error, waiting, approval_id, wait_artifact_ids,
@@ -373,34 +376,27 @@ inserted AS
       conversation_generation, conversation_agent, conversation_channel, conversation_account,
       conversation_chat, conversation_audience, conversation_text, started_at, finished_at, available_at,
       answer, attempts, priority, labels, label_digests, ready_at, key_place, claim_floor)
-  SELECT $2::TEXT, $3::TEXT, CASE WHEN
+  SELECT $5::TEXT, $3::TEXT, CASE WHEN
     (SELECT parent.stopped
-    FROM parent) THEN 'cancelled' ELSE $4::TEXT END, $5::JSON, $1::TEXT, $6::BOOLEAN, $7::TEXT[], $8::JSON,
-        $9::timestamptz, $10::timestamptz, $11::TEXT, $12::TEXT, $13::JSON, $14::JSON, $15::JSON, $16::TEXT,
-        $17::TEXT[], $18::BYTEA[], $19::JSON, $20::TEXT, $21::timestamptz, $22::BOOLEAN, $23::TEXT,
-        $24::INTEGER, $25::TEXT, $26::TEXT, $27::TEXT, $28::TEXT, $29::TEXT, $30::TEXT, $31::timestamptz, CASE
+    FROM parent) THEN 'cancelled' ELSE $6::TEXT END, $7::JSON, $1::TEXT, $8::BOOLEAN, $9::TEXT[], $10::JSON,
+        $11::timestamptz, $12::timestamptz, $4::TEXT, $13::TEXT, $14::JSON, $15::JSON, $16::JSON, $17::TEXT,
+        $18::TEXT[], $19::BYTEA[], $20::JSON, $21::TEXT, $22::timestamptz, $23::BOOLEAN, $24::TEXT,
+        $25::INTEGER, $26::TEXT, $27::TEXT, $28::TEXT, $29::TEXT, $30::TEXT, $31::TEXT, $32::timestamptz, CASE
         WHEN
     (SELECT parent.stopped
-    FROM parent) THEN $32::timestamptz ELSE $33::timestamptz END, CASE WHEN
+    FROM parent) THEN $33::timestamptz ELSE $34::timestamptz END, CASE WHEN
     (SELECT parent.stopped
-    FROM parent) THEN NULL ELSE $34::timestamptz END, $35::JSON, $36::INTEGER, $37::SMALLINT, $38::JSON,
-        $39::BYTEA[], $40::timestamptz, CASE WHEN
+    FROM parent) THEN NULL ELSE $35::timestamptz END, $36::JSON, $37::INTEGER, $38::SMALLINT, $39::JSON,
+        $40::BYTEA[], $41::timestamptz, CASE WHEN
     (SELECT parent.stopped
     FROM parent) THEN NULL ELSE
-    (SELECT CASE WHEN ($41::TEXT = 'behind' AND
-        (SELECT true
-        FROM chamvi_runs AS member
-        WHERE member.agent = line.agent AND member.concurrency_key = line.concurrency_key AND member.key_place
-            = 'first'
-        ORDER BY member.key_place, member.status = 'queued', member.arrival LIMIT 1) IS NULL) THEN 'first'
-            ELSE $41::TEXT END
-    FROM
-      (SELECT $3::TEXT AS agent, $11::TEXT AS concurrency_key) AS line) END, $42::timestamptz
+    (SELECT place.place
+    FROM place) END, $42::timestamptz
   ON CONFLICT (id) DO NOTHING
   RETURNING chamvi_runs.id)
 SELECT EXISTS
   (SELECT inserted.id
-  FROM inserted) AS created, $2::TEXT AS run_id;
+  FROM inserted) AS created, $5::TEXT AS run_id;
 
 WITH lines AS
   (SELECT wanted.agent, wanted.concurrency_key, first.id AS first_id, best.id AS best_id, first.queued AND
@@ -497,30 +493,16 @@ paused AS
     FROM pending
     WHERE pending.agent = chamvi_runs.agent AND pending.concurrency_key = chamvi_runs.concurrency_key LIMIT 1)
         IS NULL
-  RETURNING chamvi_runs.id, chamvi_runs.agent, chamvi_runs.status, CASE WHEN
-      (pg_column_size(chamvi_runs.trigger) > 24000 OR octet_length(json_send(chamvi_runs.trigger)) > 24000)
-      THEN ''::bytea ELSE json_send(chamvi_runs.trigger) END AS trigger, chamvi_runs.concurrency_key,
-      chamvi_runs.thread, CASE WHEN (pg_column_size(chamvi_runs.output) > 24000 OR
-      octet_length(json_send(chamvi_runs.output)) > 24000) THEN ''::bytea ELSE json_send(chamvi_runs.output)
-      END AS output, CASE WHEN (pg_column_size(chamvi_runs.error) > 24000 OR
-      octet_length(json_send(chamvi_runs.error)) > 24000) THEN ''::bytea ELSE json_send(chamvi_runs.error) END
-      AS error, json_send(chamvi_runs.usage) AS usage, CASE WHEN (pg_column_size(chamvi_runs.waiting) > 24000
-      OR octet_length(json_send(chamvi_runs.waiting)) > 24000) THEN ''::bytea ELSE
-      json_send(chamvi_runs.waiting) END AS waiting, CASE WHEN (pg_column_size(chamvi_runs.taint) > 24000 OR
-      octet_length(json_send(chamvi_runs.taint)) > 24000) THEN ''::bytea ELSE json_send(chamvi_runs.taint) END
-      AS taint, chamvi_runs.claim_owner, timezone('UTC', chamvi_runs.claim_expires_at) AS claim_expires_at,
-      chamvi_runs.cancel_requested, timezone('UTC', chamvi_runs.created_at) AS created_at, timezone('UTC',
-      chamvi_runs.updated_at) AS updated_at, timezone('UTC', chamvi_runs.started_at) AS started_at,
-      timezone('UTC', chamvi_runs.finished_at) AS finished_at, chamvi_runs.conversation_scope_id,
-      chamvi_runs.conversation_generation, chamvi_runs.conversation_agent, chamvi_runs.conversation_channel,
-      chamvi_runs.conversation_account, chamvi_runs.conversation_chat, chamvi_runs.conversation_audience, CASE
-      WHEN (octet_length(chamvi_runs.conversation_text) > 24000) THEN NULL ELSE chamvi_runs.conversation_text
-      END AS conversation_text, timezone('UTC', chamvi_runs.available_at) AS available_at, CASE WHEN
-      (pg_column_size(chamvi_runs.answer) > 24000 OR octet_length(json_send(chamvi_runs.answer)) > 24000) THEN
-      ''::bytea ELSE json_send(chamvi_runs.answer) END AS answer, chamvi_runs.attempts,
-      chamvi_runs.approval_id, chamvi_runs.priority, CASE WHEN (pg_column_size(chamvi_runs.labels) > 24000 OR
-      octet_length(json_send(chamvi_runs.labels)) > 24000) THEN ''::bytea ELSE json_send(chamvi_runs.labels)
-      END AS labels, chamvi_runs.claim_lapsed, chamvi_runs.awaited, chamvi_runs.retries,
+  RETURNING chamvi_runs.id, chamvi_runs.agent, chamvi_runs.status, chamvi_runs.trigger,
+      chamvi_runs.concurrency_key, chamvi_runs.thread, chamvi_runs.output, chamvi_runs.error,
+      chamvi_runs.usage, chamvi_runs.waiting, chamvi_runs.taint, chamvi_runs.claim_owner,
+      chamvi_runs.claim_expires_at, chamvi_runs.cancel_requested, chamvi_runs.created_at,
+      chamvi_runs.updated_at, chamvi_runs.started_at, chamvi_runs.finished_at,
+      chamvi_runs.conversation_scope_id, chamvi_runs.conversation_generation, chamvi_runs.conversation_agent,
+      chamvi_runs.conversation_channel, chamvi_runs.conversation_account, chamvi_runs.conversation_chat,
+      chamvi_runs.conversation_audience, chamvi_runs.conversation_text, chamvi_runs.available_at,
+      chamvi_runs.answer, chamvi_runs.attempts, chamvi_runs.approval_id, chamvi_runs.priority,
+      chamvi_runs.labels, chamvi_runs.claim_lapsed, chamvi_runs.awaited, chamvi_runs.retries,
       chamvi_runs.lost_claims),
 noted AS
   (INSERT INTO chamvi_run_waits (waiter_id, awaited_id, wait_id, pending)
@@ -531,14 +513,27 @@ noted AS
   JOIN unnest($1::TEXT[]) AS named(id) ON true
   ON CONFLICT (waiter_id, awaited_id) DO UPDATE
   SET wait_id = excluded.wait_id, pending = excluded.pending)
-SELECT paused.id, paused.agent, paused.status, paused.trigger, paused.concurrency_key, paused.thread,
-    paused.output, paused.error, paused.usage, paused.waiting, paused.taint, paused.claim_owner,
-    paused.claim_expires_at, paused.cancel_requested, paused.created_at, paused.updated_at, paused.started_at,
-    paused.finished_at, paused.conversation_scope_id, paused.conversation_generation,
-    paused.conversation_agent, paused.conversation_channel, paused.conversation_account,
-    paused.conversation_chat, paused.conversation_audience, paused.conversation_text, paused.available_at,
-    paused.answer, paused.attempts, paused.approval_id, paused.priority, paused.labels, paused.claim_lapsed,
-    paused.awaited, paused.retries, paused.lost_claims
+SELECT paused.id, paused.agent, paused.status, CASE WHEN (pg_column_size(paused.trigger) > 24000 OR
+    octet_length(json_send(paused.trigger)) > 24000) THEN ''::bytea ELSE json_send(paused.trigger) END AS
+    trigger, paused.concurrency_key, paused.thread, CASE WHEN (pg_column_size(paused.output) > 24000 OR
+    octet_length(json_send(paused.output)) > 24000) THEN ''::bytea ELSE json_send(paused.output) END AS
+    output, CASE WHEN (pg_column_size(paused.error) > 24000 OR octet_length(json_send(paused.error)) > 24000)
+    THEN ''::bytea ELSE json_send(paused.error) END AS error, json_send(paused.usage) AS usage, CASE WHEN
+    (pg_column_size(paused.waiting) > 24000 OR octet_length(json_send(paused.waiting)) > 24000) THEN ''::bytea
+    ELSE json_send(paused.waiting) END AS waiting, CASE WHEN (pg_column_size(paused.taint) > 24000 OR
+    octet_length(json_send(paused.taint)) > 24000) THEN ''::bytea ELSE json_send(paused.taint) END AS taint,
+    paused.claim_owner, timezone('UTC', paused.claim_expires_at) AS claim_expires_at, paused.cancel_requested,
+    timezone('UTC', paused.created_at) AS created_at, timezone('UTC', paused.updated_at) AS updated_at,
+    timezone('UTC', paused.started_at) AS started_at, timezone('UTC', paused.finished_at) AS finished_at,
+    paused.conversation_scope_id, paused.conversation_generation, paused.conversation_agent,
+    paused.conversation_channel, paused.conversation_account, paused.conversation_chat,
+    paused.conversation_audience, CASE WHEN (octet_length(paused.conversation_text) > 24000) THEN NULL ELSE
+    paused.conversation_text END AS conversation_text, timezone('UTC', paused.available_at) AS available_at,
+    CASE WHEN (pg_column_size(paused.answer) > 24000 OR octet_length(json_send(paused.answer)) > 24000) THEN
+    ''::bytea ELSE json_send(paused.answer) END AS answer, paused.attempts, paused.approval_id,
+    paused.priority, CASE WHEN (pg_column_size(paused.labels) > 24000 OR
+    octet_length(json_send(paused.labels)) > 24000) THEN ''::bytea ELSE json_send(paused.labels) END AS
+    labels, paused.claim_lapsed, paused.awaited, paused.retries, paused.lost_claims
 FROM paused;
 
 -- queue.set_limit
@@ -660,7 +655,7 @@ taken AS MATERIALIZED
     (SELECT met.met_later
     FROM met)
   ORDER BY ranked.priority DESC, ranked.due_at, ranked.arrival LIMIT $4::BIGINT),
-share AS
+share AS MATERIALIZED
   (SELECT 24000 / greatest(
       (SELECT count(*) AS count_1
       FROM taken), 1) AS bytes),
@@ -672,48 +667,46 @@ claimed AS
       attempts=(least(chamvi_runs.attempts, 2147483646) + 1), claim_floor=$6::timestamptz, claim_lapsed=false,
       wait_id=NULL, lost_claims=CASE WHEN (chamvi_runs.status = 'running') THEN chamvi_runs.lost_claims + 1
       ELSE 0 END
-  FROM share
   WHERE chamvi_runs.id = any(array(
         (SELECT taken.id
-        FROM taken))) AND share.bytes > 0
-  RETURNING chamvi_runs.id, chamvi_runs.agent, chamvi_runs.status, CASE WHEN
-      (pg_column_size(chamvi_runs.trigger) > share.bytes OR octet_length(json_send(chamvi_runs.trigger)) >
-      share.bytes) THEN ''::bytea ELSE json_send(chamvi_runs.trigger) END AS trigger,
-      chamvi_runs.concurrency_key, chamvi_runs.thread, CASE WHEN (pg_column_size(chamvi_runs.output) >
-      share.bytes OR octet_length(json_send(chamvi_runs.output)) > share.bytes) THEN ''::bytea ELSE
-      json_send(chamvi_runs.output) END AS output, CASE WHEN (pg_column_size(chamvi_runs.error) > share.bytes
-      OR octet_length(json_send(chamvi_runs.error)) > share.bytes) THEN ''::bytea ELSE
-      json_send(chamvi_runs.error) END AS error, json_send(chamvi_runs.usage) AS usage, CASE WHEN
-      (pg_column_size(chamvi_runs.waiting) > share.bytes OR octet_length(json_send(chamvi_runs.waiting)) >
-      share.bytes) THEN ''::bytea ELSE json_send(chamvi_runs.waiting) END AS waiting, CASE WHEN
-      (pg_column_size(chamvi_runs.taint) > share.bytes OR octet_length(json_send(chamvi_runs.taint)) >
-      share.bytes) THEN ''::bytea ELSE json_send(chamvi_runs.taint) END AS taint, chamvi_runs.claim_owner,
-      timezone('UTC', chamvi_runs.claim_expires_at) AS claim_expires_at, chamvi_runs.cancel_requested,
-      timezone('UTC', chamvi_runs.created_at) AS created_at, timezone('UTC', chamvi_runs.updated_at) AS
-      updated_at, timezone('UTC', chamvi_runs.started_at) AS started_at, timezone('UTC',
-      chamvi_runs.finished_at) AS finished_at, chamvi_runs.conversation_scope_id,
-      chamvi_runs.conversation_generation, chamvi_runs.conversation_agent, chamvi_runs.conversation_channel,
-      chamvi_runs.conversation_account, chamvi_runs.conversation_chat, chamvi_runs.conversation_audience, CASE
-      WHEN (octet_length(chamvi_runs.conversation_text) > share.bytes) THEN NULL ELSE
-      chamvi_runs.conversation_text END AS conversation_text, timezone('UTC', chamvi_runs.available_at) AS
-      available_at, CASE WHEN (pg_column_size(chamvi_runs.answer) > share.bytes OR
-      octet_length(json_send(chamvi_runs.answer)) > share.bytes) THEN ''::bytea ELSE
-      json_send(chamvi_runs.answer) END AS answer, chamvi_runs.attempts, chamvi_runs.approval_id,
-      chamvi_runs.priority, CASE WHEN (pg_column_size(chamvi_runs.labels) > share.bytes OR
-      octet_length(json_send(chamvi_runs.labels)) > share.bytes) THEN ''::bytea ELSE
-      json_send(chamvi_runs.labels) END AS labels, chamvi_runs.claim_lapsed, chamvi_runs.awaited,
-      chamvi_runs.retries, chamvi_runs.lost_claims)
-SELECT met.met_limit, met.met_later, claimed.id, claimed.agent, claimed.status, claimed.trigger,
-    claimed.concurrency_key, claimed.thread, claimed.output, claimed.error, claimed.usage, claimed.waiting,
-    claimed.taint, claimed.claim_owner, claimed.claim_expires_at, claimed.cancel_requested,
-    claimed.created_at, claimed.updated_at, claimed.started_at, claimed.finished_at,
-    claimed.conversation_scope_id, claimed.conversation_generation, claimed.conversation_agent,
-    claimed.conversation_channel, claimed.conversation_account, claimed.conversation_chat,
-    claimed.conversation_audience, claimed.conversation_text, claimed.available_at, claimed.answer,
-    claimed.attempts, claimed.approval_id, claimed.priority, claimed.labels, claimed.claim_lapsed,
-    claimed.awaited, claimed.retries, claimed.lost_claims, taken.timed, timezone('UTC', taken.due_at) AS
-    due_at, taken.arrival
+        FROM taken)))
+  RETURNING chamvi_runs.id, chamvi_runs.agent, chamvi_runs.status, chamvi_runs.trigger,
+      chamvi_runs.concurrency_key, chamvi_runs.thread, chamvi_runs.output, chamvi_runs.error,
+      chamvi_runs.usage, chamvi_runs.waiting, chamvi_runs.taint, chamvi_runs.claim_owner,
+      chamvi_runs.claim_expires_at, chamvi_runs.cancel_requested, chamvi_runs.created_at,
+      chamvi_runs.updated_at, chamvi_runs.started_at, chamvi_runs.finished_at,
+      chamvi_runs.conversation_scope_id, chamvi_runs.conversation_generation, chamvi_runs.conversation_agent,
+      chamvi_runs.conversation_channel, chamvi_runs.conversation_account, chamvi_runs.conversation_chat,
+      chamvi_runs.conversation_audience, chamvi_runs.conversation_text, chamvi_runs.available_at,
+      chamvi_runs.answer, chamvi_runs.attempts, chamvi_runs.approval_id, chamvi_runs.priority,
+      chamvi_runs.labels, chamvi_runs.claim_lapsed, chamvi_runs.awaited, chamvi_runs.retries,
+      chamvi_runs.lost_claims)
+SELECT met.met_limit, met.met_later, claimed.id, claimed.agent, claimed.status, CASE WHEN
+    (pg_column_size(claimed.trigger) > share.bytes OR octet_length(json_send(claimed.trigger)) > share.bytes)
+    THEN ''::bytea ELSE json_send(claimed.trigger) END AS trigger, claimed.concurrency_key, claimed.thread,
+    CASE WHEN (pg_column_size(claimed.output) > share.bytes OR octet_length(json_send(claimed.output)) >
+    share.bytes) THEN ''::bytea ELSE json_send(claimed.output) END AS output, CASE WHEN
+    (pg_column_size(claimed.error) > share.bytes OR octet_length(json_send(claimed.error)) > share.bytes) THEN
+    ''::bytea ELSE json_send(claimed.error) END AS error, json_send(claimed.usage) AS usage, CASE WHEN
+    (pg_column_size(claimed.waiting) > share.bytes OR octet_length(json_send(claimed.waiting)) > share.bytes)
+    THEN ''::bytea ELSE json_send(claimed.waiting) END AS waiting, CASE WHEN (pg_column_size(claimed.taint) >
+    share.bytes OR octet_length(json_send(claimed.taint)) > share.bytes) THEN ''::bytea ELSE
+    json_send(claimed.taint) END AS taint, claimed.claim_owner, timezone('UTC', claimed.claim_expires_at) AS
+    claim_expires_at, claimed.cancel_requested, timezone('UTC', claimed.created_at) AS created_at,
+    timezone('UTC', claimed.updated_at) AS updated_at, timezone('UTC', claimed.started_at) AS started_at,
+    timezone('UTC', claimed.finished_at) AS finished_at, claimed.conversation_scope_id,
+    claimed.conversation_generation, claimed.conversation_agent, claimed.conversation_channel,
+    claimed.conversation_account, claimed.conversation_chat, claimed.conversation_audience, CASE WHEN
+    (octet_length(claimed.conversation_text) > share.bytes) THEN NULL ELSE claimed.conversation_text END AS
+    conversation_text, timezone('UTC', claimed.available_at) AS available_at, CASE WHEN
+    (pg_column_size(claimed.answer) > share.bytes OR octet_length(json_send(claimed.answer)) > share.bytes)
+    THEN ''::bytea ELSE json_send(claimed.answer) END AS answer, claimed.attempts, claimed.approval_id,
+    claimed.priority, CASE WHEN (pg_column_size(claimed.labels) > share.bytes OR
+    octet_length(json_send(claimed.labels)) > share.bytes) THEN ''::bytea ELSE json_send(claimed.labels) END
+    AS labels, claimed.claim_lapsed, claimed.awaited, claimed.retries, claimed.lost_claims, taken.timed,
+    timezone('UTC', taken.due_at) AS due_at, taken.arrival
 FROM met
+JOIN share ON true
 LEFT OUTER JOIN (claimed
   FULL OUTER JOIN taken ON claimed.id = taken.id) ON true;
 
@@ -735,48 +728,59 @@ WHERE
   WHERE line.agent = wanted.agent AND line.concurrency_key = wanted.concurrency_key FOR NO KEY UPDATE) IS NOT
       false
 ON CONFLICT (agent, concurrency_key) DO UPDATE
-SET locked_by = $1::BIGINT;
+SET locked_by = excluded.locked_by;
 
-UPDATE chamvi_runs
-SET status=$1::TEXT, output=$2::JSON, error=$3::JSON, waiting=$4::JSON, claim_owner=$5::TEXT,
-    claim_expires_at=$6::timestamptz, updated_at=$7::timestamptz, finished_at=$8::timestamptz,
-    available_at=$9::timestamptz, answer=$10::JSON, approval_id=$11::TEXT, wait_artifact_ids=$12::TEXT[],
-    option_digests=$13::BYTEA[], key_place=CASE WHEN (chamvi_runs.concurrency_key IS NULL OR $1::TEXT IN
-    ('completed', 'failed', 'cancelled')) THEN NULL WHEN ($1::TEXT != 'queued' AND chamvi_runs.key_place =
-    'first' AND chamvi_runs.agent = chamvi_runs.agent AND chamvi_runs.concurrency_key =
-    chamvi_runs.concurrency_key) THEN 'first' WHEN ($1::TEXT = 'queued' AND $9::timestamptz >
-    $14::timestamptz) THEN 'later' ELSE 'behind' END, claim_floor=CASE WHEN (chamvi_runs.claim_floor >=
-    $15::timestamptz) THEN chamvi_runs.claim_floor ELSE $6::timestamptz END, claim_lapsed=false
-WHERE chamvi_runs.id = $16::TEXT AND (chamvi_runs.status IN ('running')) IS true AND (chamvi_runs.claim_owner
-    = $17::TEXT) IS true AND (chamvi_runs.concurrency_key IS NULL OR
-    (SELECT line.locked_by
-    FROM chamvi_key_lines AS line
-    WHERE line.agent = chamvi_runs.agent AND line.concurrency_key = chamvi_runs.concurrency_key) =
-        $18::BIGINT)
-RETURNING chamvi_runs.id, chamvi_runs.agent, chamvi_runs.status, CASE WHEN
-    (pg_column_size(chamvi_runs.trigger) > 24000 OR octet_length(json_send(chamvi_runs.trigger)) > 24000) THEN
-    ''::bytea ELSE json_send(chamvi_runs.trigger) END AS trigger, chamvi_runs.concurrency_key,
-    chamvi_runs.thread, CASE WHEN (pg_column_size(chamvi_runs.output) > 24000 OR
-    octet_length(json_send(chamvi_runs.output)) > 24000) THEN ''::bytea ELSE json_send(chamvi_runs.output) END
-    AS output, CASE WHEN (pg_column_size(chamvi_runs.error) > 24000 OR
-    octet_length(json_send(chamvi_runs.error)) > 24000) THEN ''::bytea ELSE json_send(chamvi_runs.error) END
-    AS error, json_send(chamvi_runs.usage) AS usage, CASE WHEN (pg_column_size(chamvi_runs.waiting) > 24000 OR
-    octet_length(json_send(chamvi_runs.waiting)) > 24000) THEN ''::bytea ELSE json_send(chamvi_runs.waiting)
-    END AS waiting, CASE WHEN (pg_column_size(chamvi_runs.taint) > 24000 OR
-    octet_length(json_send(chamvi_runs.taint)) > 24000) THEN ''::bytea ELSE json_send(chamvi_runs.taint) END
-    AS taint, chamvi_runs.claim_owner, timezone('UTC', chamvi_runs.claim_expires_at) AS claim_expires_at,
-    chamvi_runs.cancel_requested, timezone('UTC', chamvi_runs.created_at) AS created_at, timezone('UTC',
-    chamvi_runs.updated_at) AS updated_at, timezone('UTC', chamvi_runs.started_at) AS started_at,
-    timezone('UTC', chamvi_runs.finished_at) AS finished_at, chamvi_runs.conversation_scope_id,
-    chamvi_runs.conversation_generation, chamvi_runs.conversation_agent, chamvi_runs.conversation_channel,
-    chamvi_runs.conversation_account, chamvi_runs.conversation_chat, chamvi_runs.conversation_audience, CASE
-    WHEN (octet_length(chamvi_runs.conversation_text) > 24000) THEN NULL ELSE chamvi_runs.conversation_text
-    END AS conversation_text, timezone('UTC', chamvi_runs.available_at) AS available_at, CASE WHEN
-    (pg_column_size(chamvi_runs.answer) > 24000 OR octet_length(json_send(chamvi_runs.answer)) > 24000) THEN
-    ''::bytea ELSE json_send(chamvi_runs.answer) END AS answer, chamvi_runs.attempts, chamvi_runs.approval_id,
-    chamvi_runs.priority, CASE WHEN (pg_column_size(chamvi_runs.labels) > 24000 OR
-    octet_length(json_send(chamvi_runs.labels)) > 24000) THEN ''::bytea ELSE json_send(chamvi_runs.labels) END
-    AS labels, chamvi_runs.claim_lapsed, chamvi_runs.awaited, chamvi_runs.retries, chamvi_runs.lost_claims;
+WITH changed AS
+  (UPDATE chamvi_runs
+  SET status=$1::TEXT, output=$2::JSON, error=$3::JSON, waiting=$4::JSON, claim_owner=$5::TEXT,
+      claim_expires_at=$6::timestamptz, updated_at=$7::timestamptz, finished_at=$8::timestamptz,
+      available_at=$9::timestamptz, answer=$10::JSON, approval_id=$11::TEXT, wait_artifact_ids=$12::TEXT[],
+      option_digests=$13::BYTEA[], key_place=CASE WHEN (chamvi_runs.concurrency_key IS NULL OR $1::TEXT IN
+      ('completed', 'failed', 'cancelled')) THEN NULL WHEN ($1::TEXT != 'queued' AND chamvi_runs.key_place =
+      'first' AND chamvi_runs.agent = chamvi_runs.agent AND chamvi_runs.concurrency_key =
+      chamvi_runs.concurrency_key) THEN 'first' WHEN ($1::TEXT = 'queued' AND $9::timestamptz >
+      $14::timestamptz) THEN 'later' ELSE 'behind' END, claim_floor=CASE WHEN (chamvi_runs.claim_floor >=
+      $15::timestamptz) THEN chamvi_runs.claim_floor ELSE $6::timestamptz END, claim_lapsed=false
+  WHERE chamvi_runs.id = $16::TEXT AND (chamvi_runs.status IN ('running')) IS true AND
+      (chamvi_runs.claim_owner = $17::TEXT) IS true AND (chamvi_runs.concurrency_key IS NULL OR
+      (SELECT line.locked_by
+      FROM chamvi_key_lines AS line
+      WHERE line.agent = chamvi_runs.agent AND line.concurrency_key = chamvi_runs.concurrency_key) =
+          $18::BIGINT)
+  RETURNING chamvi_runs.id, chamvi_runs.agent, chamvi_runs.status, chamvi_runs.trigger,
+      chamvi_runs.concurrency_key, chamvi_runs.thread, chamvi_runs.output, chamvi_runs.error,
+      chamvi_runs.usage, chamvi_runs.waiting, chamvi_runs.taint, chamvi_runs.claim_owner,
+      chamvi_runs.claim_expires_at, chamvi_runs.cancel_requested, chamvi_runs.created_at,
+      chamvi_runs.updated_at, chamvi_runs.started_at, chamvi_runs.finished_at,
+      chamvi_runs.conversation_scope_id, chamvi_runs.conversation_generation, chamvi_runs.conversation_agent,
+      chamvi_runs.conversation_channel, chamvi_runs.conversation_account, chamvi_runs.conversation_chat,
+      chamvi_runs.conversation_audience, chamvi_runs.conversation_text, chamvi_runs.available_at,
+      chamvi_runs.answer, chamvi_runs.attempts, chamvi_runs.approval_id, chamvi_runs.priority,
+      chamvi_runs.labels, chamvi_runs.claim_lapsed, chamvi_runs.awaited, chamvi_runs.retries,
+      chamvi_runs.lost_claims)
+SELECT changed.id, changed.agent, changed.status, CASE WHEN (pg_column_size(changed.trigger) > 24000 OR
+    octet_length(json_send(changed.trigger)) > 24000) THEN ''::bytea ELSE json_send(changed.trigger) END AS
+    trigger, changed.concurrency_key, changed.thread, CASE WHEN (pg_column_size(changed.output) > 24000 OR
+    octet_length(json_send(changed.output)) > 24000) THEN ''::bytea ELSE json_send(changed.output) END AS
+    output, CASE WHEN (pg_column_size(changed.error) > 24000 OR octet_length(json_send(changed.error)) >
+    24000) THEN ''::bytea ELSE json_send(changed.error) END AS error, json_send(changed.usage) AS usage, CASE
+    WHEN (pg_column_size(changed.waiting) > 24000 OR octet_length(json_send(changed.waiting)) > 24000) THEN
+    ''::bytea ELSE json_send(changed.waiting) END AS waiting, CASE WHEN (pg_column_size(changed.taint) > 24000
+    OR octet_length(json_send(changed.taint)) > 24000) THEN ''::bytea ELSE json_send(changed.taint) END AS
+    taint, changed.claim_owner, timezone('UTC', changed.claim_expires_at) AS claim_expires_at,
+    changed.cancel_requested, timezone('UTC', changed.created_at) AS created_at, timezone('UTC',
+    changed.updated_at) AS updated_at, timezone('UTC', changed.started_at) AS started_at, timezone('UTC',
+    changed.finished_at) AS finished_at, changed.conversation_scope_id, changed.conversation_generation,
+    changed.conversation_agent, changed.conversation_channel, changed.conversation_account,
+    changed.conversation_chat, changed.conversation_audience, CASE WHEN
+    (octet_length(changed.conversation_text) > 24000) THEN NULL ELSE changed.conversation_text END AS
+    conversation_text, timezone('UTC', changed.available_at) AS available_at, CASE WHEN
+    (pg_column_size(changed.answer) > 24000 OR octet_length(json_send(changed.answer)) > 24000) THEN ''::bytea
+    ELSE json_send(changed.answer) END AS answer, changed.attempts, changed.approval_id, changed.priority,
+    CASE WHEN (pg_column_size(changed.labels) > 24000 OR octet_length(json_send(changed.labels)) > 24000) THEN
+    ''::bytea ELSE json_send(changed.labels) END AS labels, changed.claim_lapsed, changed.awaited,
+    changed.retries, changed.lost_claims
+FROM changed;
 
 WITH settled AS
   (UPDATE chamvi_run_waits
@@ -872,70 +876,92 @@ WHERE chamvi_key_lines.ctid = any(array(
 
 -- queue.pause
 
-UPDATE chamvi_runs
-SET status=$1::TEXT, waiting=$2::JSON, claim_owner=$3::TEXT, claim_expires_at=$4::timestamptz,
-    updated_at=$5::timestamptz, available_at=$6::timestamptz, answer=$7::JSON, attempts=$8::INTEGER,
-    approval_id=$9::TEXT, wait_artifact_ids=$10::TEXT[], option_digests=$11::BYTEA[], claim_floor=CASE WHEN
-    (chamvi_runs.claim_floor >= $12::timestamptz) THEN chamvi_runs.claim_floor ELSE $4::timestamptz END,
-    claim_lapsed=false
-WHERE chamvi_runs.id = $13::TEXT AND (chamvi_runs.status IN ('running')) IS true AND (chamvi_runs.claim_owner
-    = $14::TEXT) IS true AND (chamvi_runs.cancel_requested IS NOT true) IS true
-RETURNING chamvi_runs.id, chamvi_runs.agent, chamvi_runs.status, CASE WHEN
-    (pg_column_size(chamvi_runs.trigger) > 24000 OR octet_length(json_send(chamvi_runs.trigger)) > 24000) THEN
-    ''::bytea ELSE json_send(chamvi_runs.trigger) END AS trigger, chamvi_runs.concurrency_key,
-    chamvi_runs.thread, CASE WHEN (pg_column_size(chamvi_runs.output) > 24000 OR
-    octet_length(json_send(chamvi_runs.output)) > 24000) THEN ''::bytea ELSE json_send(chamvi_runs.output) END
-    AS output, CASE WHEN (pg_column_size(chamvi_runs.error) > 24000 OR
-    octet_length(json_send(chamvi_runs.error)) > 24000) THEN ''::bytea ELSE json_send(chamvi_runs.error) END
-    AS error, json_send(chamvi_runs.usage) AS usage, CASE WHEN (pg_column_size(chamvi_runs.waiting) > 24000 OR
-    octet_length(json_send(chamvi_runs.waiting)) > 24000) THEN ''::bytea ELSE json_send(chamvi_runs.waiting)
-    END AS waiting, CASE WHEN (pg_column_size(chamvi_runs.taint) > 24000 OR
-    octet_length(json_send(chamvi_runs.taint)) > 24000) THEN ''::bytea ELSE json_send(chamvi_runs.taint) END
-    AS taint, chamvi_runs.claim_owner, timezone('UTC', chamvi_runs.claim_expires_at) AS claim_expires_at,
-    chamvi_runs.cancel_requested, timezone('UTC', chamvi_runs.created_at) AS created_at, timezone('UTC',
-    chamvi_runs.updated_at) AS updated_at, timezone('UTC', chamvi_runs.started_at) AS started_at,
-    timezone('UTC', chamvi_runs.finished_at) AS finished_at, chamvi_runs.conversation_scope_id,
-    chamvi_runs.conversation_generation, chamvi_runs.conversation_agent, chamvi_runs.conversation_channel,
-    chamvi_runs.conversation_account, chamvi_runs.conversation_chat, chamvi_runs.conversation_audience, CASE
-    WHEN (octet_length(chamvi_runs.conversation_text) > 24000) THEN NULL ELSE chamvi_runs.conversation_text
-    END AS conversation_text, timezone('UTC', chamvi_runs.available_at) AS available_at, CASE WHEN
-    (pg_column_size(chamvi_runs.answer) > 24000 OR octet_length(json_send(chamvi_runs.answer)) > 24000) THEN
-    ''::bytea ELSE json_send(chamvi_runs.answer) END AS answer, chamvi_runs.attempts, chamvi_runs.approval_id,
-    chamvi_runs.priority, CASE WHEN (pg_column_size(chamvi_runs.labels) > 24000 OR
-    octet_length(json_send(chamvi_runs.labels)) > 24000) THEN ''::bytea ELSE json_send(chamvi_runs.labels) END
-    AS labels, chamvi_runs.claim_lapsed, chamvi_runs.awaited, chamvi_runs.retries, chamvi_runs.lost_claims;
+WITH changed AS
+  (UPDATE chamvi_runs
+  SET status=$1::TEXT, waiting=$2::JSON, claim_owner=$3::TEXT, claim_expires_at=$4::timestamptz,
+      updated_at=$5::timestamptz, available_at=$6::timestamptz, answer=$7::JSON, attempts=$8::INTEGER,
+      approval_id=$9::TEXT, wait_artifact_ids=$10::TEXT[], option_digests=$11::BYTEA[], claim_floor=CASE WHEN
+      (chamvi_runs.claim_floor >= $12::timestamptz) THEN chamvi_runs.claim_floor ELSE $4::timestamptz END,
+      claim_lapsed=false
+  WHERE chamvi_runs.id = $13::TEXT AND (chamvi_runs.status IN ('running')) IS true AND
+      (chamvi_runs.claim_owner = $14::TEXT) IS true AND (chamvi_runs.cancel_requested IS NOT true) IS true
+  RETURNING chamvi_runs.id, chamvi_runs.agent, chamvi_runs.status, chamvi_runs.trigger,
+      chamvi_runs.concurrency_key, chamvi_runs.thread, chamvi_runs.output, chamvi_runs.error,
+      chamvi_runs.usage, chamvi_runs.waiting, chamvi_runs.taint, chamvi_runs.claim_owner,
+      chamvi_runs.claim_expires_at, chamvi_runs.cancel_requested, chamvi_runs.created_at,
+      chamvi_runs.updated_at, chamvi_runs.started_at, chamvi_runs.finished_at,
+      chamvi_runs.conversation_scope_id, chamvi_runs.conversation_generation, chamvi_runs.conversation_agent,
+      chamvi_runs.conversation_channel, chamvi_runs.conversation_account, chamvi_runs.conversation_chat,
+      chamvi_runs.conversation_audience, chamvi_runs.conversation_text, chamvi_runs.available_at,
+      chamvi_runs.answer, chamvi_runs.attempts, chamvi_runs.approval_id, chamvi_runs.priority,
+      chamvi_runs.labels, chamvi_runs.claim_lapsed, chamvi_runs.awaited, chamvi_runs.retries,
+      chamvi_runs.lost_claims)
+SELECT changed.id, changed.agent, changed.status, CASE WHEN (pg_column_size(changed.trigger) > 24000 OR
+    octet_length(json_send(changed.trigger)) > 24000) THEN ''::bytea ELSE json_send(changed.trigger) END AS
+    trigger, changed.concurrency_key, changed.thread, CASE WHEN (pg_column_size(changed.output) > 24000 OR
+    octet_length(json_send(changed.output)) > 24000) THEN ''::bytea ELSE json_send(changed.output) END AS
+    output, CASE WHEN (pg_column_size(changed.error) > 24000 OR octet_length(json_send(changed.error)) >
+    24000) THEN ''::bytea ELSE json_send(changed.error) END AS error, json_send(changed.usage) AS usage, CASE
+    WHEN (pg_column_size(changed.waiting) > 24000 OR octet_length(json_send(changed.waiting)) > 24000) THEN
+    ''::bytea ELSE json_send(changed.waiting) END AS waiting, CASE WHEN (pg_column_size(changed.taint) > 24000
+    OR octet_length(json_send(changed.taint)) > 24000) THEN ''::bytea ELSE json_send(changed.taint) END AS
+    taint, changed.claim_owner, timezone('UTC', changed.claim_expires_at) AS claim_expires_at,
+    changed.cancel_requested, timezone('UTC', changed.created_at) AS created_at, timezone('UTC',
+    changed.updated_at) AS updated_at, timezone('UTC', changed.started_at) AS started_at, timezone('UTC',
+    changed.finished_at) AS finished_at, changed.conversation_scope_id, changed.conversation_generation,
+    changed.conversation_agent, changed.conversation_channel, changed.conversation_account,
+    changed.conversation_chat, changed.conversation_audience, CASE WHEN
+    (octet_length(changed.conversation_text) > 24000) THEN NULL ELSE changed.conversation_text END AS
+    conversation_text, timezone('UTC', changed.available_at) AS available_at, CASE WHEN
+    (pg_column_size(changed.answer) > 24000 OR octet_length(json_send(changed.answer)) > 24000) THEN ''::bytea
+    ELSE json_send(changed.answer) END AS answer, changed.attempts, changed.approval_id, changed.priority,
+    CASE WHEN (pg_column_size(changed.labels) > 24000 OR octet_length(json_send(changed.labels)) > 24000) THEN
+    ''::bytea ELSE json_send(changed.labels) END AS labels, changed.claim_lapsed, changed.awaited,
+    changed.retries, changed.lost_claims
+FROM changed;
 
 -- queue.resume
 
-UPDATE chamvi_runs
-SET status=$1::TEXT, updated_at=$2::timestamptz, available_at=$3::timestamptz, answer=$4::JSON
-WHERE chamvi_runs.id = $5::TEXT AND (chamvi_runs.status IN ('waiting')) IS true AND (chamvi_runs.approval_id =
-    $6::TEXT) IS true AND (chamvi_runs.available_at IS NULL OR chamvi_runs.available_at > $7::timestamptz) IS
-    true AND (chamvi_runs.option_digests IS NULL OR (chamvi_runs.option_digests @> $8::BYTEA[])) IS true
-RETURNING chamvi_runs.id, chamvi_runs.agent, chamvi_runs.status, CASE WHEN
-    (pg_column_size(chamvi_runs.trigger) > 24000 OR octet_length(json_send(chamvi_runs.trigger)) > 24000) THEN
-    ''::bytea ELSE json_send(chamvi_runs.trigger) END AS trigger, chamvi_runs.concurrency_key,
-    chamvi_runs.thread, CASE WHEN (pg_column_size(chamvi_runs.output) > 24000 OR
-    octet_length(json_send(chamvi_runs.output)) > 24000) THEN ''::bytea ELSE json_send(chamvi_runs.output) END
-    AS output, CASE WHEN (pg_column_size(chamvi_runs.error) > 24000 OR
-    octet_length(json_send(chamvi_runs.error)) > 24000) THEN ''::bytea ELSE json_send(chamvi_runs.error) END
-    AS error, json_send(chamvi_runs.usage) AS usage, CASE WHEN (pg_column_size(chamvi_runs.waiting) > 24000 OR
-    octet_length(json_send(chamvi_runs.waiting)) > 24000) THEN ''::bytea ELSE json_send(chamvi_runs.waiting)
-    END AS waiting, CASE WHEN (pg_column_size(chamvi_runs.taint) > 24000 OR
-    octet_length(json_send(chamvi_runs.taint)) > 24000) THEN ''::bytea ELSE json_send(chamvi_runs.taint) END
-    AS taint, chamvi_runs.claim_owner, timezone('UTC', chamvi_runs.claim_expires_at) AS claim_expires_at,
-    chamvi_runs.cancel_requested, timezone('UTC', chamvi_runs.created_at) AS created_at, timezone('UTC',
-    chamvi_runs.updated_at) AS updated_at, timezone('UTC', chamvi_runs.started_at) AS started_at,
-    timezone('UTC', chamvi_runs.finished_at) AS finished_at, chamvi_runs.conversation_scope_id,
-    chamvi_runs.conversation_generation, chamvi_runs.conversation_agent, chamvi_runs.conversation_channel,
-    chamvi_runs.conversation_account, chamvi_runs.conversation_chat, chamvi_runs.conversation_audience, CASE
-    WHEN (octet_length(chamvi_runs.conversation_text) > 24000) THEN NULL ELSE chamvi_runs.conversation_text
-    END AS conversation_text, timezone('UTC', chamvi_runs.available_at) AS available_at, CASE WHEN
-    (pg_column_size(chamvi_runs.answer) > 24000 OR octet_length(json_send(chamvi_runs.answer)) > 24000) THEN
-    ''::bytea ELSE json_send(chamvi_runs.answer) END AS answer, chamvi_runs.attempts, chamvi_runs.approval_id,
-    chamvi_runs.priority, CASE WHEN (pg_column_size(chamvi_runs.labels) > 24000 OR
-    octet_length(json_send(chamvi_runs.labels)) > 24000) THEN ''::bytea ELSE json_send(chamvi_runs.labels) END
-    AS labels, chamvi_runs.claim_lapsed, chamvi_runs.awaited, chamvi_runs.retries, chamvi_runs.lost_claims;
+WITH changed AS
+  (UPDATE chamvi_runs
+  SET status=$1::TEXT, updated_at=$2::timestamptz, available_at=$3::timestamptz, answer=$4::JSON
+  WHERE chamvi_runs.id = $5::TEXT AND (chamvi_runs.status IN ('waiting')) IS true AND (chamvi_runs.approval_id
+      = $6::TEXT) IS true AND (chamvi_runs.available_at IS NULL OR chamvi_runs.available_at > $7::timestamptz)
+      IS true AND (chamvi_runs.option_digests IS NULL OR (chamvi_runs.option_digests @> $8::BYTEA[])) IS true
+  RETURNING chamvi_runs.id, chamvi_runs.agent, chamvi_runs.status, chamvi_runs.trigger,
+      chamvi_runs.concurrency_key, chamvi_runs.thread, chamvi_runs.output, chamvi_runs.error,
+      chamvi_runs.usage, chamvi_runs.waiting, chamvi_runs.taint, chamvi_runs.claim_owner,
+      chamvi_runs.claim_expires_at, chamvi_runs.cancel_requested, chamvi_runs.created_at,
+      chamvi_runs.updated_at, chamvi_runs.started_at, chamvi_runs.finished_at,
+      chamvi_runs.conversation_scope_id, chamvi_runs.conversation_generation, chamvi_runs.conversation_agent,
+      chamvi_runs.conversation_channel, chamvi_runs.conversation_account, chamvi_runs.conversation_chat,
+      chamvi_runs.conversation_audience, chamvi_runs.conversation_text, chamvi_runs.available_at,
+      chamvi_runs.answer, chamvi_runs.attempts, chamvi_runs.approval_id, chamvi_runs.priority,
+      chamvi_runs.labels, chamvi_runs.claim_lapsed, chamvi_runs.awaited, chamvi_runs.retries,
+      chamvi_runs.lost_claims)
+SELECT changed.id, changed.agent, changed.status, CASE WHEN (pg_column_size(changed.trigger) > 24000 OR
+    octet_length(json_send(changed.trigger)) > 24000) THEN ''::bytea ELSE json_send(changed.trigger) END AS
+    trigger, changed.concurrency_key, changed.thread, CASE WHEN (pg_column_size(changed.output) > 24000 OR
+    octet_length(json_send(changed.output)) > 24000) THEN ''::bytea ELSE json_send(changed.output) END AS
+    output, CASE WHEN (pg_column_size(changed.error) > 24000 OR octet_length(json_send(changed.error)) >
+    24000) THEN ''::bytea ELSE json_send(changed.error) END AS error, json_send(changed.usage) AS usage, CASE
+    WHEN (pg_column_size(changed.waiting) > 24000 OR octet_length(json_send(changed.waiting)) > 24000) THEN
+    ''::bytea ELSE json_send(changed.waiting) END AS waiting, CASE WHEN (pg_column_size(changed.taint) > 24000
+    OR octet_length(json_send(changed.taint)) > 24000) THEN ''::bytea ELSE json_send(changed.taint) END AS
+    taint, changed.claim_owner, timezone('UTC', changed.claim_expires_at) AS claim_expires_at,
+    changed.cancel_requested, timezone('UTC', changed.created_at) AS created_at, timezone('UTC',
+    changed.updated_at) AS updated_at, timezone('UTC', changed.started_at) AS started_at, timezone('UTC',
+    changed.finished_at) AS finished_at, changed.conversation_scope_id, changed.conversation_generation,
+    changed.conversation_agent, changed.conversation_channel, changed.conversation_account,
+    changed.conversation_chat, changed.conversation_audience, CASE WHEN
+    (octet_length(changed.conversation_text) > 24000) THEN NULL ELSE changed.conversation_text END AS
+    conversation_text, timezone('UTC', changed.available_at) AS available_at, CASE WHEN
+    (pg_column_size(changed.answer) > 24000 OR octet_length(json_send(changed.answer)) > 24000) THEN ''::bytea
+    ELSE json_send(changed.answer) END AS answer, changed.attempts, changed.approval_id, changed.priority,
+    CASE WHEN (pg_column_size(changed.labels) > 24000 OR octet_length(json_send(changed.labels)) > 24000) THEN
+    ''::bytea ELSE json_send(changed.labels) END AS labels, changed.claim_lapsed, changed.awaited,
+    changed.retries, changed.lost_claims
+FROM changed;
 
 -- queue.cancel, of a run with no children
 
@@ -958,7 +984,7 @@ WHERE
   WHERE line.agent = wanted.agent AND line.concurrency_key = wanted.concurrency_key FOR NO KEY UPDATE) IS NOT
       false
 ON CONFLICT (agent, concurrency_key) DO UPDATE
-SET locked_by = $1::BIGINT;
+SET locked_by = excluded.locked_by;
 
 SELECT anon_1.id, anon_1.status
 FROM unnest($1::TEXT[]) AS anon_2(value)
@@ -1132,13 +1158,15 @@ WHERE chamvi_key_lines.ctid = any(array(
 
 -- queue.submit_many, with idempotency keys
 
-INSERT INTO chamvi_idempotency_keys (digest, scope, key, run_id, expires_at)
-SELECT given.digest, $1::TEXT, given.key, given.run_id, $2::timestamptz
-FROM unnest($3::BYTEA[], $4::TEXT[], $5::TEXT[]) AS given(digest, key, run_id)
-ORDER BY given.digest
-ON CONFLICT (digest) DO UPDATE
-SET scope = excluded.scope, key = excluded.key, run_id = excluded.run_id, expires_at = excluded.expires_at
-WHERE chamvi_idempotency_keys.expires_at <= $6::timestamptz;
+WITH claimed AS
+  (INSERT INTO chamvi_idempotency_keys (digest, scope, key, run_id, expires_at)
+  SELECT given.digest, $1::TEXT, given.key, given.run_id, $2::timestamptz
+  FROM unnest($3::BYTEA[], $4::TEXT[], $5::TEXT[]) AS given(digest, key, run_id)
+  ORDER BY given.digest
+  ON CONFLICT (digest) DO UPDATE
+  SET scope = excluded.scope, key = excluded.key, run_id = excluded.run_id, expires_at = excluded.expires_at
+  WHERE chamvi_idempotency_keys.expires_at <= $6::timestamptz)
+SELECT true;
 
 WITH runs AS
   (SELECT given.id, given.trigger, coalesce(

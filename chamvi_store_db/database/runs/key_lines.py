@@ -70,7 +70,9 @@ def lock(source: Source) -> Any:
     not_deleted = select(true()).where(*same_line(line, wanted)).with_for_update(key_share=True)
     rows = select(*wanted.c, TOKEN).where(not_deleted.scalar_subquery().is_not(False))
     statement = insert(KEY_LINES).from_select(list(KEY_LINES.c), rows)
-    return statement.on_conflict_do_update(index_elements=_NAMES, set_={"locked_by": TOKEN})
+    return statement.on_conflict_do_update(
+        index_elements=_NAMES, set_={"locked_by": statement.excluded.locked_by}
+    )
 
 
 def _is_mine(member: FromClause) -> Sql:
@@ -143,7 +145,9 @@ def _try_lock() -> Any:
     statement = insert(KEY_LINES).from_select(
         list(KEY_LINES.c), rows
     )  # each conflicts, with a row that is ours
-    return statement.on_conflict_do_update(index_elements=_NAMES, set_={"locked_by": TOKEN})
+    return statement.on_conflict_do_update(
+        index_elements=_NAMES, set_={"locked_by": statement.excluded.locked_by}
+    )
 
 
 def _admit() -> Any:

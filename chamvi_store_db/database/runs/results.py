@@ -7,11 +7,11 @@ buffers would keep them held. So a write leaves large values out, and they are r
 from collections.abc import Mapping
 from typing import Any, Final
 
-from sqlalchemy import JSON, LargeBinary, case, func, literal, literal_column, null, select
+from sqlalchemy import JSON, FromClause, LargeBinary, case, func, literal, literal_column, null, select
 
 from chamvi_store_db.database.execution.executor import Executor
 from chamvi_store_db.database.execution.statements import read
-from chamvi_store_db.database.sql import IDS, RUNS, Sql, each, matches, readables
+from chamvi_store_db.database.sql import IDS, RUNS, Sql, each, matches, readable, readables
 from chamvi_store_db.rows.runs import RunRow
 
 RESULT_BYTES: Final = 24_000
@@ -23,17 +23,19 @@ _UNREAD: Final = (
 RUN_COLUMNS: Final = readables(RUNS, *_UNREAD.split())
 _LARGE: Final = [column.name for column in RUNS.c if isinstance(column.type, JSON) and column.name != "usage"]
 _LEFT_OUT: Final = b""
+RETURNED: Final = [RUNS.c[column.name] for column in RUN_COLUMNS if column.name != "option_digests"]
+"""For a write's RETURNING, where Citus refuses the functions of `bounded_columns`."""
 
 
-def bounded_columns(room: Sql | None = None) -> list[Sql]:
-    """`RUN_COLUMNS`, with each value of more than `room` bytes left out."""
+def bounded_columns(runs: FromClause, room: Sql | None = None) -> list[Sql]:
+    """The `RETURNED` columns of `runs` as they are read, with each value of over `room` bytes left out."""
     most = literal(RESULT_BYTES) if room is None else room
-    columns = {column.name: column for column in RUN_COLUMNS if column.name != "option_digests"}
+    columns = {column.name: readable(runs.c[column.name]) for column in RETURNED}
     for name in _LARGE:
-        sent = func.json_send(RUNS.c[name], type_=LargeBinary)
-        too_large = (func.pg_column_size(RUNS.c[name]) > most) | (func.octet_length(sent) > most)
+        sent = func.json_send(runs.c[name], type_=LargeBinary)
+        too_large = (func.pg_column_size(runs.c[name]) > most) | (func.octet_length(sent) > most)
         columns[name] = case((too_large, literal_column("''::bytea")), else_=sent).label(name)
-    text = RUNS.c.conversation_text
+    text = runs.c.conversation_text
     columns[text.name] = case((func.octet_length(text) > most, null()), else_=text).label(text.name)
     return list(columns.values())
 

@@ -11,11 +11,12 @@ from chamvi_store_db.database.base import known_scope, scope_gate
 from chamvi_store_db.database.execution.batches import Call
 from chamvi_store_db.database.execution.commands import Tuples
 from chamvi_store_db.database.execution.executor import Executor, Params
-from chamvi_store_db.database.execution.statements import Statement, read, variants
+from chamvi_store_db.database.execution.statements import Statement, qualified, read, variants
 from chamvi_store_db.database.runs import key_lines, updates, waits
 from chamvi_store_db.database.runs.results import GET, completed
 from chamvi_store_db.database.sql import RUNS, Sql, found, param, params
 from chamvi_store_db.database.wakeups import DatabaseWakeups
+from chamvi_store_db.models.runs import ARRIVALS
 from chamvi_store_db.records.runs import TERMINAL, UNFINISHED
 from chamvi_store_db.repositories.run_table import RunTable, Ties, may_wake, not_found
 from chamvi_store_db.rows.conversation_checks import unknown_scope
@@ -30,7 +31,10 @@ def new_token() -> int:
 
 
 def insert_run(values: Mapping[str, Sql], *where: Sql) -> Any:
-    """Inserts a row of parameters, or of `values` where they name a column. `arrival` is drawn as it runs."""
+    """Inserts a row of parameters, or of `values` where they name a column. `arrival` is drawn as it runs.
+
+    Read other rows only in CTEs that are not inlined, or Citus draws it from another node's range.
+    """
     row = params(RUNS, GIVEN_COLUMNS) | dict(values)
     return insert(RUNS).from_select(list(row), select(*row.values()).where(*where))
 
@@ -44,11 +48,9 @@ def joining(keyed: bool) -> dict[str, Sql]:
         param(RUNS.c.key_place),
     )
     first = key_lines.front(line, "first").with_only_columns(true())
-    return {
-        "key_place": select(case((and_(place == "behind", ~found(first)), "first"), else_=place))
-        .select_from(line)
-        .scalar_subquery()
-    }
+    chosen = select(case((and_(place == "behind", ~found(first)), "first"), else_=place).label("place"))
+    apart = chosen.select_from(line).cte("place").prefix_with("MATERIALIZED")
+    return {"key_place": select(apart).scalar_subquery()}
 
 
 @variants()
@@ -120,6 +122,7 @@ class DatabaseRunTable(RunTable):
         shape = updates.bind(change, params)
         statements = [main := updates.change_run(shape, ties, False)]
         if change.moves and change.columns.get("status") == "queued":
+            params["arrivals"] = qualified(self._executor.schema, ARRIVALS.name)
             statements.insert(0, updates.arrive_anew(shape, ties))
         if ties.awaited and change.columns.get("status") in TERMINAL:
             statements.append(waits.wake(False))

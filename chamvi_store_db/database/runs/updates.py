@@ -2,13 +2,13 @@
 
 from typing import Any, NamedTuple
 
-from sqlalchemy import and_, case, false, literal, literal_column, null, or_, update
+from sqlalchemy import Text, and_, bindparam, case, false, func, literal, null, or_, select, update
 
 from chamvi_store_db.database.base import scope_gate
 from chamvi_store_db.database.calls import CALL_COUNT, locked_runs, row_of
 from chamvi_store_db.database.execution.statements import variants
 from chamvi_store_db.database.runs import key_lines
-from chamvi_store_db.database.runs.results import RESULT_BYTES, bounded_columns
+from chamvi_store_db.database.runs.results import RESULT_BYTES, RETURNED, bounded_columns
 from chamvi_store_db.database.sql import NOW, RUNS, Sql, matches, param, params, time_param, unindexed
 from chamvi_store_db.records.runs import TERMINAL
 from chamvi_store_db.repositories.run_table import Ties
@@ -104,9 +104,11 @@ def _allowed(shape: Shape, ties: Ties) -> list[Sql]:
 def change_run(shape: Shape, ties: Ties, many: bool) -> Any:
     statement = update(RUNS).values(assignments(shape))
     if not many:
-        return statement.where(*matches(RUNS, "id"), *_allowed(shape, ties)).returning(*bounded_columns())
+        statement = statement.where(*matches(RUNS, "id"), *_allowed(shape, ties))
+        return select(*bounded_columns(statement.returning(*RETURNED).cte("changed")))
     runs, share = locked_runs(True, _allowed(shape, ties)), literal(RESULT_BYTES).op("/")(CALL_COUNT)
-    return statement.where(row_of(RUNS, runs)).returning(*bounded_columns(share), runs.c.number)
+    changed = statement.where(row_of(RUNS, runs)).returning(*RETURNED, runs.c.number).cte("changed")
+    return select(*bounded_columns(changed, share), changed.c.number)
 
 
 @variants()
@@ -121,10 +123,11 @@ def change_claim(shape: Shape) -> Any:
 
 @variants()
 def arrive_anew(shape: Shape, ties: Ties) -> Any:
-    """Goes before a change that queues the run. DEFAULT cannot stand in a CASE."""
+    """Goes before a change that queues the run. Citus draws the number on its coordinator only from a CTE."""
     was_not_queued = unindexed(RUNS.c.status != "queued")
+    drawn = select(func.nextval(bindparam("arrivals", type_=Text)).label("arrival")).cte("drawn")
     return (
         update(RUNS)
         .where(*matches(RUNS, "id"), *_allowed(shape, ties), was_not_queued)
-        .values(arrival=literal_column("DEFAULT"))
+        .values(arrival=select(drawn).scalar_subquery())
     )

@@ -11,7 +11,7 @@ from sqlalchemy import and_, case, func, select, true, update
 from sqlalchemy.dialects.postgresql import insert
 
 from chamvi_store_db.database.execution.statements import variants, write
-from chamvi_store_db.database.runs.results import bounded_columns
+from chamvi_store_db.database.runs.results import RETURNED, bounded_columns
 from chamvi_store_db.database.runs.updates import Shape, assignments, conditions
 from chamvi_store_db.database.sql import (
     IDS,
@@ -70,7 +70,7 @@ def pause_for(shape: Shape) -> Any:
         update(RUNS)
         .where(*matches(RUNS, "id"), *conditions(shape), ~found(behind.correlate(RUNS)))
         .values(values | _woken_if(left == 0, values) | {"waits_left": left})
-        .returning(*bounded_columns())
+        .returning(*RETURNED)
         .cte("paused")
     )
     named = func.unnest(IDS).table_valued("id").render_derived("named")
@@ -78,7 +78,7 @@ def pause_for(shape: Shape) -> Any:
     rows = select(paused.c.id, named.c.id, param(RUNS.c.wait_id), is_pending).join_from(paused, named, true())
     noted = insert(WAITS).from_select(list(WAITS.c), rows)
     replaced = {name: noted.excluded[name] for name in ("wait_id", "pending")}
-    return select(paused).add_cte(
+    return select(*bounded_columns(paused)).add_cte(
         noted.on_conflict_do_update(index_elements=list(WAITS.primary_key), set_=replaced).cte("noted")
     )
 

@@ -37,13 +37,11 @@ from chamvi_store_db.database.sql import (
     STREAM_RECEIPTS,
     STREAMS,
     Sql,
-    among,
-    array_of,
     array_param,
     each,
     found,
+    looked_up,
     param,
-    row_address,
     upsert,
 )
 from chamvi_store_db.database.streams.rows import given
@@ -154,15 +152,16 @@ def _stored(shape: Shape, written: CTE) -> list[CTE]:
 def _removal(shape: Shape, written: CTE) -> CTE:
     """Of the keys to delete, or else of the last entry."""
     entry = ENTRIES.alias("entry")
-    address = (
-        select(row_address(entry).label("address")).select_from(entry).where(entry.c.stream_id == STREAM)
-    )
+    place = select(entry.c.stream_id, entry.c.key).where(entry.c.stream_id == STREAM)
     if shape.deletes:
-        addresses = each(array_param(entry.c.key, "deleted"), lambda key: address.where(entry.c.key == key))
+        places = each(array_param(entry.c.key, "deleted"), lambda key: place.where(entry.c.key == key))
     else:
-        addresses = address.order_by(entry.c.key.desc()).limit(1)
+        places = place.order_by(entry.c.key.desc()).limit(1)
+    doomed = places.offset(0).subquery("doomed")
     removal = delete(ENTRIES).where(
-        among(row_address(ENTRIES), array_of(addresses)), select(written).exists()
+        looked_up(ENTRIES.c.stream_id, doomed.c.stream_id),
+        ENTRIES.c.key.between(doomed.c.key, doomed.c.key),  # unlike `=`, it invites no merge join
+        select(written).exists(),
     )
     return (removal if shape.deletes else removal.returning(*ENTRIES.c[tuple(ENTRY)])).cte("removed")
 

@@ -114,20 +114,24 @@ def upgrade(op: Operations) -> None:
     # Without `holds_key`, a replica of 0.1.0 can neither queue, claim nor end a run behind the lines' back.
     op.execute(f"""ALTER TABLE chamvi_runs
     DROP holds_key, DROP in_backlog,
-    ALTER arrival SET NOT NULL, ALTER arrival SET DEFAULT nextval('chamvi_runs_arrival_seq'),
-    ALTER ready_at SET NOT NULL,
+    ALTER arrival SET NOT NULL, ALTER ready_at SET NOT NULL,
     ADD timed boolean NOT NULL
         GENERATED ALWAYS AS (available_at IS NOT NULL OR claim_owner IS NOT NULL) STORED,
-    ADD due_at timestamptz GENERATED ALWAYS AS ({DUE_AT}) STORED,
-    ADD CONSTRAINT ck_chamvi_runs_status
-        CHECK (status = ANY ('{{queued,running,waiting,interrupted,completed,failed,cancelled}}'::text[])),
-    ADD CONSTRAINT ck_chamvi_runs_later CHECK (key_place <> 'later' OR available_at IS NOT NULL)""")
+    ADD due_at timestamptz GENERATED ALWAYS AS ({DUE_AT}) STORED""")
+    for change in (  # Citus takes each only by itself
+        "ADD CONSTRAINT ck_chamvi_runs_status"
+        " CHECK (status = ANY ('{queued,running,waiting,interrupted,completed,failed,cancelled}'::text[]))",
+        "ADD CONSTRAINT ck_chamvi_runs_later CHECK (key_place <> 'later' OR available_at IS NOT NULL)",
+    ):
+        op.execute(f"ALTER TABLE chamvi_runs {change}")
     create_indexes(op, NEW_INDEXES)
     op.execute("ANALYZE chamvi_runs")
     rights.inherit(op, "chamvi_runs", *NEW_TABLES, "chamvi_runs_arrival_seq")
     op.execute("ALTER SEQUENCE chamvi_runs_arrival_seq OWNED BY chamvi_runs.arrival")
     # A grant ON ALL TABLES covers no sequence. This allows only `nextval`, to those who may use the schema.
     op.execute("GRANT USAGE ON SEQUENCE chamvi_runs_arrival_seq TO PUBLIC")
+    # Last, since Citus then distributes the sequence, and lets nothing alter it.
+    op.execute("ALTER TABLE chamvi_runs ALTER arrival SET DEFAULT nextval('chamvi_runs_arrival_seq')")
     drop_guard.create(op, OLD_TABLES + NEW_TABLES)
 
 
@@ -243,7 +247,9 @@ def form_lines(op: Operations) -> None:
                LATERAL (SELECT concurrency_key IS NOT NULL AND {UNFINISHED} AS in_line,
                                status = 'queued' AND available_at IS NOT NULL AS later) AS facts) AS placed
     WHERE placed.id = chamvi_runs.id""")
-    op.execute("SELECT setval('chamvi_runs_arrival_seq', max(arrival)) FROM chamvi_runs")
+    # In two steps, since Citus would set the sequence on the node that has the table.
+    op.execute("""DO $$ DECLARE highest bigint := (SELECT max(arrival) FROM chamvi_runs);
+    BEGIN PERFORM setval('chamvi_runs_arrival_seq', highest); END $$""")
     op.execute(
         "INSERT INTO chamvi_key_lines"
         " SELECT DISTINCT agent, concurrency_key, 0 FROM chamvi_runs WHERE key_place IS NOT NULL"
