@@ -14,6 +14,7 @@ PARTS = (
     "scale",
     "conversations",
     "workers",
+    "tenants",
     "commands",
     "connections",
     "langgraph_invoke",
