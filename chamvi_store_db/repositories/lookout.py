@@ -21,10 +21,13 @@ class _Post(Signal):
     def __init__(self, queue: Queue, wake: Signal) -> None:
         super().__init__()
         self.queue = queue
-        self.has_news = False
-        self.look_at = _NEVER
+        self.has_news = self.is_claiming = False
+        self.look_at = 0.0
         self.retry = _FIRST_RETRY
+        self.is_doubted = False
+        """It is looked at alone, since it may be why a look at several failed."""
         self.is_failing = False
+        """It gets no claim until a look at it has worked."""
         self._watcher = wake
 
     def set(self) -> None:
@@ -38,6 +41,7 @@ class Lookout:
     def __init__(self, queues: Sequence[Queue], agents: Callable[[], list[str]], wake: Signal) -> None:
         self._posts = [_Post(queue, wake) for queue in queues]
         self._agents = agents
+        self._wake = wake
         kinds: dict[Hashable, list[_Post]] = {}
         for post in self._posts:
             kinds.setdefault(post.queue._queue.neighbourhood, []).append(post)
@@ -55,27 +59,26 @@ class Lookout:
             yield
 
     def promising(self) -> tuple[list[int], float]:
-        """The queues that are worth a claim now, or else the seconds until one may be."""
+        """The queues that are worth a claim now, and the seconds until one may be."""
         now = time.monotonic()
-        numbers = [
-            number
+        waits = {
+            number: 0 if post.has_news else post.look_at - now
             for number, post in enumerate(self._posts)
-            if post.look_at <= now or (post.has_news and not post.is_failing)
-        ]
-        return numbers, 0 if numbers else min(BACKSTOP, *(post.look_at - now for post in self._posts))
+            if not (post.is_failing or post.is_claiming)
+        }
+        return [number for number in waits if waits[number] <= 0], min([BACKSTOP, *waits.values()])
 
-    @contextmanager
-    def claiming(self, number: int) -> Iterator[None]:
-        """Goes around a claim. A store that fails is left alone for longer than it has held up the rest."""
-        post, began = self._posts[number], time.monotonic()
-        post.has_news, post.look_at = False, began
-        try:
-            yield
-        except Exception:
-            now = time.monotonic()
-            post.is_failing, post.look_at = True, now + max(BACKSTOP, 10 * (now - began))
-            raise
-        post.is_failing = False
+    def begin_claim(self, number: int) -> None:
+        """After its claim the queue is promising again, unless that has failed or called `rest`."""
+        post = self._posts[number]
+        post.is_claiming, post.has_news, post.look_at = True, False, time.monotonic()
+
+    def end_claim(self, number: int, *, has_failed: bool) -> None:
+        post = self._posts[number]
+        if has_failed:
+            post.is_failing = post.is_doubted = True
+        post.is_claiming = False
+        self._wake.set()
 
     def remind(self, number: int) -> None:
         self._posts[number].set()
@@ -93,15 +96,31 @@ class Lookout:
     def sweep(self) -> None:
         """Finds the runs that no wake-up has told of. Call it every `BACKSTOP` seconds."""
         for group in self._groups:
-            if not (posts := [post for post in group if not post.is_failing]):
-                continue
-            first = posts[0].queue
-            first._runs.wakeups.keep_listening()
+            group[0].queue._runs.wakeups.keep_listening()
+            if posts := [post for post in group if not post.is_doubted]:
+                try:
+                    self._look_at(posts)
+                except Exception:  # `recheck` finds out which of them is at fault, and reports it
+                    for post in posts:
+                        post.is_doubted = True
+
+    def recheck(self) -> None:
+        """`sweep`, for the doubted queues. Call it apart from that, since it may hang on one of them."""
+        errors = []
+        for post in (post for post in self._posts if post.is_doubted):
             try:
-                now = max(post.queue._now() for post in posts)
-                due = first._queue.any_due([post.queue._queue for post in posts], self._agents(), now)
-            except Exception:  # their own claims find out which of them is at fault, and report it
-                due = [True] * len(posts)
-            for post, is_due in zip(posts, due, strict=True):
-                if is_due:
-                    post.set()
+                self._look_at([post])
+            except Exception as error:
+                post.is_failing = True
+                errors.append(error)
+            else:
+                post.is_failing = post.is_doubted = False
+                post.set()
+        if errors:
+            raise errors[0]
+
+    def _look_at(self, posts: list[_Post]) -> None:
+        now, tables = max(post.queue._now() for post in posts), [post.queue._queue for post in posts]
+        for post, is_due in zip(posts, tables[0].any_due(tables, self._agents(), now), strict=True):
+            if is_due:
+                post.set()

@@ -44,6 +44,8 @@ class Shift:
         self._hand: dict[Attempt, Tenant] = {}
         self._suspect: Attempt | None = None
         self._ended = 0
+        self._promised = 0
+        """The room that claims under way may fill."""
         self._loops: set[Signal] = set()
         """For each loop that is running in the background, what wakes it."""
         self._room, self._beat, self._changed = Signal(), Signal(), Signal()
@@ -132,17 +134,23 @@ class Shift:
         if len(self._tenants) == 1:
             await self._repeat("claim", partial(self._given_room, self._claim_or_wait), self._room, 0)
             return
-        rota, sweeps = Rota(self._tenants, lambda: list(self._agents), self._room), Signal()
-        take_turn = partial(rota.take_turn, lambda tenant, among: self._claim(tenant, None, among))
+        rota = Rota(self._tenants, lambda: list(self._agents), self._room)
+        take_turn = partial(
+            rota.take_turn, lambda tenant, among: self._claim(tenant, None, among), self._spawn
+        )
         with rota.lookout.listening():
-            self._spawn(self._repeat("look for due runs", rota.sweep, sweeps, BACKSTOP), sweeps)
+            for look, wake in (rota.sweep, Signal()), (rota.recheck, Signal()):
+                self._spawn(self._repeat("look for due runs", look, wake, BACKSTOP), wake)
             await self._repeat("claim", partial(self._given_room, take_turn), self._room, 0)
 
     async def _given_room(self, claim: Callable[[], Awaitable[None]]) -> None:
-        if len(self._hand) >= self._settings.concurrency or not self._agents:
+        if self._free_room() <= 0 or not self._agents:
             await self._runtime.wait(self._room, LONGEST_PAUSE)
         else:
             await claim()
+
+    def _free_room(self) -> int:
+        return self._settings.concurrency - self._promised - len(self._hand)
 
     async def _claim_or_wait(self) -> None:
         (tenant,) = self._tenants
@@ -158,9 +166,18 @@ class Shift:
 
     async def _claim(self, tenant: Tenant, wait: timedelta | None, among: int = 1) -> bool:
         """Whether it found any run, or has one to start next. It takes one of `among` shares of the room."""
+        with self._lock:
+            if (room := self._free_room()) <= 0:
+                return False
+            self._promised += (limit := min(max(room // among, 1), _BATCH))
+        try:
+            return await self._take(tenant, wait, limit)
+        finally:
+            with self._lock:
+                self._promised -= limit
+
+    async def _take(self, tenant: Tenant, wait: timedelta | None, limit: int) -> bool:
         settings, suspects = self._settings, tenant.suspects
-        if (room := settings.concurrency - len(self._hand)) <= 0:
-            return False
         if self._suspect is None and (run := await suspects.take_next()):
             self._start(tenant, run)
             return True
@@ -171,7 +188,7 @@ class Shift:
                 settings.name,
                 settings.lease,
                 agent=list(self._agents),
-                limit=min(max(room // among, 1), _BATCH),
+                limit=limit,
                 wait=wait,
                 unless=lambda: self._is_stopping or tenant.may_have_lapsed(),
             )
@@ -254,7 +271,7 @@ class Shift:
         self.stop()
         try:
             await self._until(
-                lambda: self._is_hurried or not (self._hand or self._room in self._loops),
+                lambda: self._is_hurried or not (self._hand or self._promised or self._room in self._loops),
                 self._settings.grace.total_seconds(),
             )
         finally:

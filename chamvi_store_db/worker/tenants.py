@@ -3,12 +3,19 @@
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from datetime import datetime
+from typing import Final
 
 from chamvi_store_db.concurrency import Signal
 from chamvi_store_db.repositories.lookout import Lookout
+from chamvi_store_db.worker.runtime import Work
 from chamvi_store_db.worker.schedule import Chores
 from chamvi_store_db.worker.settings import Settings
 from chamvi_store_db.worker.suspects import Suspects
+
+Spawn = Callable[[Work[None], Signal], None]
+
+_SLOW: Final = 0.25
+"""The seconds for which one store's claim may hold up the next."""
 
 
 class Tenant:
@@ -61,15 +68,34 @@ class Rota:
             if tenant.suspects.waiting:
                 self.lookout.remind(number)
 
-    async def take_turn(self, claim: Callable[[Tenant, int], Awaitable[bool]]) -> None:
-        """Makes one claim, or else waits. `claim` is told how many stores want a share of the room."""
+    async def recheck(self) -> None:
+        await self._runtime.blocking(self.lookout.recheck)
+
+    async def take_turn(self, claim: Callable[[Tenant, int], Awaitable[bool]], spawn: Spawn) -> None:
+        """Makes one claim, or else waits. `claim` is told into how many shares to divide the room.
+
+        A slow claim goes on in the background. One share is always kept back, for the others meanwhile.
+        """
         numbers, pause = self.lookout.promising()
         if not numbers:
             await self._runtime.wait(self._wake, pause)
             return
         number = min(numbers, key=lambda each: (self._tenants[each].held, self._last_turn[each]))
         self._last_turn[number] = self._turns = self._turns + 1
-        with self.lookout.claiming(number):
-            if not await claim(self._tenants[number], len(numbers)):
-                await self._runtime.blocking(self.lookout.rest, number)
-        await self._runtime.breathe()
+        ended, errors = Signal(), list[Exception]()
+
+        async def turn() -> None:
+            try:
+                if not await claim(self._tenants[number], len(numbers) + 1):
+                    await self._runtime.blocking(self.lookout.rest, number)
+            except Exception as error:
+                errors.append(error)
+            finally:
+                self.lookout.end_claim(number, has_failed=bool(errors))
+                ended.set()
+
+        self.lookout.begin_claim(number)
+        spawn(turn(), Signal())
+        await self._runtime.wait(ended, _SLOW)
+        if errors:
+            raise errors[0]

@@ -3,6 +3,7 @@
 import json
 import os
 from contextlib import contextmanager, suppress
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -79,6 +80,17 @@ def costly_nodes(plan):
 
 def assert_reads_little(plan, call=""):
     assert costly_nodes(plan) == [], call
+
+
+@pytest.mark.parametrize("crowd", bulk.CROWDS)
+def test_a_look_at_many_tenants_walks_no_other_agents_crowd(engine, crowd):
+    with explained(engine) as (view, taken):
+        look = partial(view.queue._queue.any_due, [view.queue._queue] * 2, ["rare"], START)
+        look()
+        taken()
+        bulk.CROWDS[crowd](engine, ROWS)
+        assert look() == [False, False]
+        assert_reads_little(taken())
 
 
 @pytest.mark.parametrize("crowd", bulk.CROWDS)

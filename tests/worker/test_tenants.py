@@ -38,7 +38,9 @@ def on_database(face, on_loop, engines, schemas):
     api, wait, engine = (aio, on_loop, engines[1]) if face == "async" else (db, None, engines[0])
     for schema in schemas:
         empty(engines[0], schema)
-    return lambda names=schemas: Fleet([api.create_database_store(engine, schema=n) for n in names], wait)
+    return lambda names=schemas, **options: Fleet(
+        [api.create_database_store(engine, schema=name, **options) for name in names], wait
+    )
 
 
 @pytest.fixture(params=["memory", "database"])
@@ -122,12 +124,30 @@ def test_a_run_that_sends_no_wakeup_is_found_and_a_broken_tenant_stops_no_other(
         return fleet.number(job)
 
     with fleet.working():
-        eventually(lambda: "cannot claim" in caplog.text)
+        eventually(lambda: "cannot look for due runs" in caplog.text)
         with engines[0].begin() as connection:
             db.create_database_store(engines[0], schema=schemas[2]).using(connection).queue.submit(
                 "agent", id="quiet"
             )
         assert completed(fleet.tenants[3], "quiet").output == 3
+
+
+def test_a_locked_tenant_holds_up_no_other_and_is_served_afterwards(on_database, engines, schemas):
+    fleet = on_database(timeout=None)
+
+    @fleet.agent()
+    async def agent(job, payload):
+        pass
+
+    with fleet.working(), engines[0].connect() as migration:
+        completed(fleet.tenants[0], fleet.tenants[0].submit())
+        view = db.create_database_store(engines[0], schema=schemas[1]).using(migration)
+        view.queue.submit("agent", id="later")
+        migration.execute(text(f"LOCK TABLE {schemas[1]}.chamvi_runs"))
+        eventually(lambda: migration.scalar(text("SELECT count(*) FROM pg_locks WHERE NOT granted")))
+        completed(fleet.tenants[2], fleet.tenants[2].submit())
+        migration.commit()
+        completed(fleet.tenants[1], "later")
 
 
 def test_idle_tenants_share_one_listener_and_one_statement(on_database, engines, face):
