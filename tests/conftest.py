@@ -12,7 +12,8 @@ from chamvi_store_db.migrations import migrate_store
 from chamvi_store_db.testing import ManualClock
 from chamvi_store_db.testing.postgres import Postgres
 
-pytest_plugins = ["chamvi_store_db.testing.contract.suite"]  # before any test imports a part of the suite
+# Before any test imports a part of them.
+pytest_plugins = ["chamvi_store_db.testing.contract.suite", "tests.support.clients"]
 
 FAST = {"fsync": "off", "full_page_writes": "off", "max_connections": 200}
 numbers = itertools.count()
