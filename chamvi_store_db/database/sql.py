@@ -144,6 +144,11 @@ def found(query: Select[Any]) -> Sql:
     return query.limit(1).scalar_subquery().is_not(None)
 
 
+def listed(run: FromClause) -> tuple[Sql, Sql]:
+    """The order of runs, as the indexes that list them have it."""
+    return run.c.created_at, run.c.id.collate("POSIX")
+
+
 def row_address(table: Any) -> Sql:
     """Finds again a row that this transaction has locked. `= ANY` cannot match a key of several columns.
 

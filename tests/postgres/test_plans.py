@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from contextlib import contextmanager, suppress
 from functools import partial
 from unittest.mock import patch
@@ -65,8 +66,21 @@ def explained(engine):
         connection.invalidate()
 
 
+FIRST_COLUMNS = {
+    str(index.name): next(iter(index.columns)).name
+    for table in metadata.tables.values()
+    for index in (*table.indexes, table.primary_key)
+    if len(index.columns) > 1
+}
+
+
 def costly_nodes(plan):
     def is_costly(node):
+        if str(node.get("Relation Name", node.get("Index Name"))).startswith("pg_"):
+            return False
+        first, condition = FIRST_COLUMNS.get(node.get("Index Name")), node.get("Index Cond")
+        if first and condition and not re.search(rf"\b{first}\b", condition):  # it walks the whole index
+            return True
         rows = (node["Actual Rows"] + node.get("Rows Removed by Filter", 0)) * node["Actual Loops"]
         is_index = node["Node Type"].endswith(
             ("Index Scan", "Index Only Scan")

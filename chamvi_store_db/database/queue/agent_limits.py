@@ -20,6 +20,7 @@ from chamvi_store_db.database.sql import (
     array_of,
     count,
     found,
+    listed,
     matches,
     param,
     upsert,
@@ -48,9 +49,7 @@ def _counted(run: Any, agent: Sql) -> list[Sql]:
 def _claims(agent: Sql) -> tuple[Any, Select[Any]]:
     """The order is that of `ix_chamvi_runs_by_agent`, and keeps the planner to it."""
     run = RUNS.alias("claimed")
-    return run, select(run.c.id).where(*_counted(run, agent)).order_by(
-        run.c.created_at, run.c.id
-    ).correlate_except(run)
+    return run, select(run.c.id).where(*_counted(run, agent)).order_by(*listed(run)).correlate_except(run)
 
 
 def _locked(agents: Select[Any], *, skip: bool) -> Any:

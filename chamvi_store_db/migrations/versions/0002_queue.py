@@ -57,13 +57,17 @@ DUE_AT: Final = (
     " AND (status <> 'waiting' OR available_at IS NOT NULL)"
     " THEN coalesce(greatest(available_at, least(claim_floor, claim_expires_at)), ready_at) END"
 )
+_LISTED: Final = 'status, created_at, id COLLATE "POSIX"'
 NEW_INDEXES: Final = {
     "runs_due": "chamvi_runs (agent, priority, timed, due_at, arrival) WHERE due_at IS NOT NULL",
     "runs_line": "chamvi_runs (agent, concurrency_key, key_place, (status = 'queued'), arrival)"
     " WHERE key_place IS NOT NULL",
     "runs_key_holder": "chamvi_runs (concurrency_key, agent) WHERE key_place = 'first'",
     "runs_later": "chamvi_runs (available_at) WHERE key_place = 'later'",
-    "runs_by_parent": "chamvi_runs (parent_id, status, created_at, id) WHERE parent_id IS NOT NULL",
+    "runs_by_status": f"chamvi_runs ({_LISTED})",
+    "runs_by_agent": f"chamvi_runs (agent, {_LISTED})",
+    "runs_by_key": f"chamvi_runs (concurrency_key, {_LISTED}) WHERE concurrency_key IS NOT NULL",
+    "runs_by_parent": f"chamvi_runs (parent_id, {_LISTED}) WHERE parent_id IS NOT NULL",
     "runs_label_digests": "chamvi_runs USING gin (label_digests) WITH (fastupdate = off)"
     " WHERE label_digests IS NOT NULL",
     "runs_artifacts": "chamvi_runs USING gin ((attachment_ids || wait_artifact_ids)) WITH (fastupdate = off)"
@@ -79,6 +83,9 @@ NEW_INDEXES: Final = {
 _READY: Final = "status IN ('queued', 'running', 'interrupted') AND available_at IS NULL AND NOT in_backlog"
 _TIMED: Final = f"{UNFINISHED} AND available_at IS NOT NULL AND NOT in_backlog"
 OLD_INDEXES: Final = {
+    "runs_by_status": "chamvi_runs (status, created_at, id)",
+    "runs_by_agent": "chamvi_runs (agent, status, created_at, id)",
+    "runs_by_key": "chamvi_runs (concurrency_key, status, created_at, id) WHERE concurrency_key IS NOT NULL",
     "runs_ready": f"chamvi_runs (created_at, id) WHERE {_READY}",
     "runs_ready_by_agent": f"chamvi_runs (agent, created_at, id) WHERE {_READY}",
     "runs_timed": f"chamvi_runs (available_at, id) WHERE {_TIMED}",
