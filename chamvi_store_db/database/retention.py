@@ -30,6 +30,7 @@ from chamvi_store_db.database.sql import (
     array_of,
     each,
     found,
+    listed_id,
     matches,
     param,
     readable,
@@ -67,7 +68,7 @@ def _next_batch(dated: bool, by_agent: bool, started: bool) -> Any:
 def _is_unfinished(id: Sql) -> Sql:
     other = RUNS.alias("other")
     return found(
-        select(true())
+        select(other.c.attempts)  # as in `run_exists`
         .where(other.c.id == id, unindexed(other.c.status.in_(UNFINISHED)))
         .correlate_except(other)
     )
@@ -120,11 +121,11 @@ def _purge(keys: tuple[Reference, ...], dry_run: bool) -> Any:
 def _purge_streams(started: bool, dry_run: bool) -> Any:
     """A batch after the cursor, and whether each stream went. The lock passes over one that is in use."""
     stream, listed = STREAMS.alias("stream"), STREAMS.alias("listed")
-    order = listed.c.written_at, listed.c.id
+    columns, order = (listed.c.written_at, listed.c.id), (listed.c.written_at, listed_id(listed))
     where = [listed.c.written_at < _BEFORE]
     if started:
-        where.append(tuple_(*order) > tuple_(*map(param, order)))
-    batch = select(*order).where(*where).order_by(*order).limit(_STREAM_BATCH).cte("batch")
+        where.append(tuple_(*order) > tuple_(*map(param, columns)))
+    batch = select(*columns).where(*where).order_by(*order).limit(_STREAM_BATCH).cte("batch")
     free = select(stream.c.id).where(
         unindexed(stream.c.written_at < _BEFORE),
         ~_is_unfinished(stream.c.run_id),

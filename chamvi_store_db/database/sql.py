@@ -144,9 +144,14 @@ def found(query: Select[Any]) -> Sql:
     return query.limit(1).scalar_subquery().is_not(None)
 
 
-def listed(run: FromClause) -> tuple[Sql, Sql]:
-    """The order of runs, as the indexes that list them have it."""
-    return run.c.created_at, run.c.id.collate("POSIX")
+def listed_id(table: FromClause) -> Sql:
+    """The id as an index that ends with it has it. See `LISTED_ID` in the models."""
+    return table.c.id.collate("POSIX")
+
+
+def run_exists() -> Sql:
+    """It reads a column that no index has, or any index with the id in it would seem to do."""
+    return found(select(RUNS.c.attempts).where(*matches(RUNS, "id")))
 
 
 def row_address(table: Any) -> Sql:

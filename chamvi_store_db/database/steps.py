@@ -18,10 +18,10 @@ from chamvi_store_db.database.sql import (
     STEPS,
     Sql,
     array_param,
-    found,
     matches,
     param,
     readables,
+    run_exists,
 )
 from chamvi_store_db.database.wakeups import POLL_INTERVAL
 from chamvi_store_db.records.runs import UNFINISHED
@@ -87,7 +87,7 @@ def _seek() -> Any:
     start = select(
         func.coalesce(func.max(skipped.c.seq), 0).label("seq"), func.count().label("skipped")
     ).subquery("start")
-    return select(start).where(found(select(true()).where(*matches(RUNS, "id"))))
+    return select(start).where(run_exists())
 
 
 def _news() -> Any:

@@ -42,6 +42,11 @@ Json = Annotated[Any, mapped_column(JSON(none_as_null=True), nullable=False)]
 OptionalJson = Annotated[Any, mapped_column(JSON(none_as_null=True), nullable=True)]
 
 
+# It sorts as "C" does, but cannot serve `id = ...`. On an empty table, the planner would as soon walk a whole
+# index that ends with the id as use the primary key, and would keep that plan.
+LISTED_ID = text('id COLLATE "POSIX"')
+
+
 def partial_index(name: str, *columns: Any, where: str, **options: Any) -> Index:
     return Index(f"ix_chamvi_{name}", *columns, postgresql_where=text(where), **options)
 

@@ -18,6 +18,7 @@ from sqlalchemy.orm import Mapped, mapped_column
 from chamvi_store_db import limits
 from chamvi_store_db.models.base import (
     GIN,
+    LISTED_ID,
     Agent,
     Base,
     Id,
@@ -38,9 +39,6 @@ _DUE_AT = (
     " AND (status <> 'waiting' OR available_at IS NOT NULL)"
     " THEN coalesce(greatest(available_at, least(claim_floor, claim_expires_at)), ready_at) END"
 )
-# It sorts as "C" does, but cannot serve `id = ...`. On an empty table, the planner would as soon walk a whole
-# index that ends with the id as use the primary key, and would keep that plan.
-_LISTED_ID = text('id COLLATE "POSIX"')
 
 
 class RunModel(Base):
@@ -119,18 +117,18 @@ class RunModel(Base):
 
     # No index names `updated_at`, the claim or `attempts`, so most heartbeats and turns are HOT updates.
     __table_args__ = (
-        Index("ix_chamvi_runs_by_status", "status", "created_at", _LISTED_ID),
-        Index("ix_chamvi_runs_by_agent", "agent", "status", "created_at", _LISTED_ID),
+        Index("ix_chamvi_runs_by_status", "status", "created_at", LISTED_ID),
+        Index("ix_chamvi_runs_by_agent", "agent", "status", "created_at", LISTED_ID),
         partial_index(
             "runs_by_key",
             "concurrency_key",
             "status",
             "created_at",
-            _LISTED_ID,
+            LISTED_ID,
             where="concurrency_key IS NOT NULL",
         ),
         partial_index(
-            "runs_by_parent", "parent_id", "status", "created_at", _LISTED_ID, where="parent_id IS NOT NULL"
+            "runs_by_parent", "parent_id", "status", "created_at", LISTED_ID, where="parent_id IS NOT NULL"
         ),
         partial_index("runs_label_digests", "label_digests", where="label_digests IS NOT NULL", **GIN),
         partial_index(

@@ -10,6 +10,7 @@ from sqlalchemy import (
 from sqlalchemy.orm import Mapped, mapped_column
 
 from chamvi_store_db.models.base import (
+    LISTED_ID,
     Base,
     Id,
     Name,
@@ -32,7 +33,10 @@ class StreamModel(Base):
     writes: Mapped[int] = mapped_column(BigInteger)
     """How often it has been changed. `append` makes its keys from this."""
 
-    __table_args__ = (where_set("streams", "run_id"), Index(None, "written_at", "id"))
+    __table_args__ = (
+        where_set("streams", "run_id"),
+        Index("ix_chamvi_streams_written_at_id", "written_at", LISTED_ID),
+    )
 
 
 class StreamEntryModel(Base):

@@ -20,7 +20,7 @@ from chamvi_store_db.database.sql import (
     array_of,
     count,
     found,
-    listed,
+    listed_id,
     matches,
     param,
     upsert,
@@ -49,7 +49,9 @@ def _counted(run: Any, agent: Sql) -> list[Sql]:
 def _claims(agent: Sql) -> tuple[Any, Select[Any]]:
     """The order is that of `ix_chamvi_runs_by_agent`, and keeps the planner to it."""
     run = RUNS.alias("claimed")
-    return run, select(run.c.id).where(*_counted(run, agent)).order_by(*listed(run)).correlate_except(run)
+    return run, select(run.c.id).where(*_counted(run, agent)).order_by(
+        run.c.created_at, listed_id(run)
+    ).correlate_except(run)
 
 
 def _locked(agents: Select[Any], *, skip: bool) -> Any:

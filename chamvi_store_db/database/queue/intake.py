@@ -16,10 +16,10 @@ from chamvi_store_db.database.sql import (
     Sql,
     array_param,
     constant,
-    found,
     matches,
     param,
     params,
+    run_exists,
     upsert,
 )
 from chamvi_store_db.repositories.queue.transitions import STILLBORN
@@ -59,7 +59,12 @@ def enqueue(keyed: bool, bound: bool, is_child: bool, has_key: bool) -> Any:
             *gate
         )
         return union_all(answer, *unknown_scope)
-    stored = select(RUNS.c.id).where(*matches(RUNS, "id")).cte("stored").prefix_with("MATERIALIZED")
+    stored = (
+        select(RUNS.c.id, RUNS.c.attempts)
+        .where(*matches(RUNS, "id"))
+        .cte("stored")
+        .prefix_with("MATERIALIZED")
+    )
     live, won = claim_key(~select(stored).exists(), *gate)
     # If a racer stores this id meanwhile, the primary key fails the statement, and so frees the key.
     inserted = insert_run(values, select(won).exists()).returning(RUNS.c.id).cte("inserted")
@@ -77,7 +82,7 @@ def enqueue_each(bound: bool, has_key: bool) -> Any:
     calls = numbered()
     chosen = select(param(RUNS.c.id).label("id"), calls.c.number).where(*scope_gate(bound, True))
     if has_key:
-        is_new = chosen.where(~found(select(true()).where(*matches(RUNS, "id")))).cte("is_new")
+        is_new = chosen.where(~run_exists()).cte("is_new")
         source = select(*params(KEYS).values()).select_from(is_new).order_by(param(KEYS.c.digest))
         # The earliest time serves them all: a key that has expired since is left to its call alone.
         earliest = select(func.min(NOW)).select_from(numbered()).scalar_subquery()

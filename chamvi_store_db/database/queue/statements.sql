@@ -9,7 +9,7 @@ WITH live AS MATERIALIZED
   WHERE chamvi_idempotency_keys.digest = $1::BYTEA AND (chamvi_idempotency_keys.expires_at > $2::timestamptz)
       IS true),
 stored AS MATERIALIZED
-  (SELECT chamvi_runs.id
+  (SELECT chamvi_runs.id, chamvi_runs.attempts
   FROM chamvi_runs
   WHERE chamvi_runs.id = $3::TEXT),
 won AS
@@ -18,7 +18,7 @@ won AS
   WHERE NOT (EXISTS
       (SELECT live.run_id
       FROM live)) AND NOT (EXISTS
-      (SELECT stored.id
+      (SELECT stored.id, stored.attempts
       FROM stored))
   ON CONFLICT (digest) DO UPDATE
   SET scope = excluded.scope, key = excluded.key, run_id = excluded.run_id, expires_at = excluded.expires_at
@@ -582,7 +582,8 @@ WHERE chamvi_runs.id = any(array(
         FROM chamvi_runs AS claimed
         WHERE claimed.agent = locked.agent AND claimed.status = 'running' AND claimed.claim_owner IS NOT NULL
             AND NOT claimed.claim_lapsed AND claimed.claim_expires_at <= $3::timestamptz
-        ORDER BY claimed.created_at, claimed.id FOR NO KEY UPDATE SKIP LOCKED) AS expired ON true)));
+        ORDER BY claimed.created_at, claimed.id COLLATE "POSIX" FOR NO KEY UPDATE SKIP LOCKED) AS expired ON
+            true)));
 
 WITH RECURSIVE lanes(agent, priority, timed, due_at, arrival) AS
   (SELECT first.agent, first.priority, first.timed, first.due_at, first.arrival
@@ -621,7 +622,7 @@ rooms AS MATERIALIZED
         FROM chamvi_runs AS claimed
         WHERE claimed.agent = chamvi_agent_limits.agent AND claimed.status = 'running' AND claimed.claim_owner
             IS NOT NULL AND NOT claimed.claim_lapsed
-        ORDER BY claimed.created_at, claimed.id) AS claims), 0) ELSE 0 END AS room
+        ORDER BY claimed.created_at, claimed.id COLLATE "POSIX") AS claims), 0) ELSE 0 END AS room
   FROM chamvi_agent_limits
   WHERE chamvi_agent_limits.agent = any(array(
         (SELECT lanes.agent

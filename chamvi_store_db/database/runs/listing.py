@@ -15,7 +15,7 @@ from chamvi_store_db.database.sql import (
     RUNS,
     Sql,
     count,
-    listed,
+    listed_id,
     matches,
     param,
     readables,
@@ -58,7 +58,7 @@ def listing_of(query: RunQuery, *, total: bool) -> tuple[Statement[Any], Params]
 
 
 def _ordered(source: FromClause, shape: _Shape) -> list[Sql]:
-    return [each.desc() if shape.descending else each for each in listed(source)]
+    return [each.desc() if shape.descending else each for each in (source.c.created_at, listed_id(source))]
 
 
 def _filters(run: FromClause, shape: _Shape) -> list[Sql]:
@@ -68,7 +68,7 @@ def _filters(run: FromClause, shape: _Shape) -> list[Sql]:
     where += [run.c.created_at >= time_param("since")] if shape.since else []
     where += [run.c.created_at < time_param("before")] if shape.before else []
     if shape.after:
-        here = tuple_(*listed(run))
+        here = tuple_(run.c.created_at, listed_id(run))
         last = tuple_(param(run.c.created_at, "after_created_at"), param(run.c.id, "after_id"))
         where.append(here < last if shape.descending else here > last)
     return where

@@ -76,7 +76,7 @@ NEW_INDEXES: Final = {
     "steps_run_id_key": "chamvi_steps (run_id, key) WHERE key IS NOT NULL",
     "run_waits_awaited_id": "chamvi_run_waits (awaited_id)",
     "streams_run_id": "chamvi_streams (run_id) WHERE run_id IS NOT NULL",
-    "streams_written_at_id": "chamvi_streams (written_at, id)",
+    "streams_written_at_id": 'chamvi_streams (written_at, id COLLATE "POSIX")',
     "conversation_items_generation_scope_id_seq": "chamvi_conversation_items (generation, scope_id, seq)",
     "conversation_items_unknown": "chamvi_conversation_items (scope_id, generation) WHERE status = 'unknown'",
 }
