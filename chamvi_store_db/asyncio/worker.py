@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import Callable, Iterable
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from chamvi_store_db.limits import Id
 from chamvi_store_db.records.runs import ApprovalOption, Run, StepKind
+from chamvi_store_db.worker.awaiting import Awaited
 from chamvi_store_db.worker.base import BaseWorker
 from chamvi_store_db.worker.job import ASK_TIMEOUT, BaseJob
 from chamvi_store_db.worker.runtime import Loop, Work
@@ -14,6 +15,8 @@ from chamvi_store_db.worker.shift import Shift
 
 if TYPE_CHECKING:
     from chamvi_store_db.asyncio import AsyncStore  # noqa: F401
+
+T = TypeVar("T")
 
 
 class Job(BaseJob["AsyncStore[Any]"]):
@@ -34,7 +37,7 @@ class Job(BaseJob["AsyncStore[Any]"]):
         key: Id | None = None,
     ) -> Work[Any]:
         """Calls the function unless its result is stored. One that is not async gets a thread of its own."""
-        return self._calls.step(name, function, args, kind, returns, timeout, key)
+        return self._awaited("step", self._calls.step(name, function, args, kind, returns, timeout, key))
 
     def ask(
         self,
@@ -47,23 +50,26 @@ class Job(BaseJob["AsyncStore[Any]"]):
         **fields: Any,
     ) -> Work[Any]:
         """Pauses the run. Gives the answer of `queue.resume`, or `None` after the timeout."""
-        return self._calls.ask(title, options, body, timeout, key, fields)
+        return self._awaited("ask", self._calls.ask(title, options, body, timeout, key, fields))
 
     def sleep(self, duration: timedelta) -> Work[None]:
         """Pauses the run for that long, counted from the first call."""
-        return self._calls.sleep(duration)
+        return self._awaited("sleep", self._calls.sleep(duration))
 
     def start(self, agent: str, payload: Any = None, **options: Any) -> Work[str]:
         """Submits a child run, once, and gives its id. The options are those of `queue.submit`."""
-        return self._calls.start(agent, payload, options)
+        return self._awaited("start", self._calls.start(agent, payload, options))
 
     def wait(self, *run_ids: Id) -> Work[list[Run]]:
         """Pauses the run until those have all ended."""
-        return self._calls.wait(run_ids)
+        return self._awaited("wait", self._calls.wait(run_ids))
 
     def call(self, agent: str, payload: Any = None, **options: Any) -> Work[Any]:
         """Starts a child and gives its output. Raises `StepError` if it fails or is cancelled."""
-        return self._calls.call(agent, payload, options)
+        return self._awaited("call", self._calls.call(agent, payload, options))
+
+    def _awaited(self, method: str, work: Work[T]) -> Work[T]:
+        return Awaited(self._calls.attempt, method, work)
 
 
 class Worker(BaseWorker["AsyncStore[Any]"]):

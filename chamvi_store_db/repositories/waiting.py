@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import Final, Generic, TypeVar
 
+from sqlalchemy import exc
+
 from chamvi_store_db.concurrency import Signal, Waiters
 
 Q = TypeVar("Q", bound=Hashable)
@@ -86,6 +88,8 @@ class SharedPoll(Generic[Q, A]):
             askers = self._waiters.all()
             try:
                 answers = self.look(list({asker.question for asker in askers})) if askers else {}
+            except (exc.OperationalError, exc.TimeoutError):
+                pass  # the runs outlast an outage, and so do those who wait for them
             except Exception as error:
                 for asker in askers:
                     asker.tell(error)

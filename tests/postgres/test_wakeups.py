@@ -180,3 +180,21 @@ def test_a_cancelled_wait_leaves_the_others_and_a_second_loop_unharmed(database_
     assert [asyncio.run(main()), asyncio.run(main())] == ["cancelled"] * 2
     wait_until(lambda: not admin.sessions(LISTENING))
     asyncio.run(engine.dispose())
+
+
+def test_those_who_wait_for_a_run_outlast_an_outage(connect, store, admin, postgres, background):
+    client, id = connect(), store.queue.submit("a").run_id
+    (run,) = store.queue.claim_next("worker", LONG)
+    ended = background(client.store.queue.wait, id)
+    steps = background(lambda: list(client.store.steps.follow(id)))
+    polls = client.native.queue, client.native.steps
+    wait_until(lambda: all(getattr(each, "_sync", each)._poll._waiters.all() for each in polls))
+    with postgres.connect() as server:
+        gate = f'ALTER DATABASE "{admin.connection.info.dbname}" ALLOW_CONNECTIONS'
+        server.execute(f"{gate} false")
+        admin.terminate()
+        time.sleep(3 * wakeups.POLL_INTERVAL)
+        server.execute(f"{gate} true")
+    store.queue.record_progress(run, steps=[make_step(id)])
+    store.queue.finish(run, "completed")
+    assert (ended.result(30).status, steps.result(30)) == ("completed", [make_step(id)])
