@@ -33,6 +33,7 @@ _SETTINGS = {
     "fsync": "on",
     "synchronous_commit": "on",
     "synchronous_standby_names": "*",
+    "max_connections": 400,  # a silenced connection keeps its session, while the pools open new ones
     "wal_keep_size": "1GB",
     "wal_retrieve_retry_interval": "100ms",
 }
