@@ -44,7 +44,7 @@ OptionalJson = Annotated[Any, mapped_column(JSON(none_as_null=True), nullable=Tr
 
 # It sorts as "C" does, but cannot serve `id = ...`. On an empty table, the planner would as soon walk a whole
 # index that ends with the id as use the primary key, and would keep that plan.
-LISTED_ID = text('id COLLATE "POSIX"')
+LISTED_ID: dict[str, Any] = {"postgresql_ops": {"id": 'COLLATE "POSIX"'}}
 
 
 def partial_index(name: str, *columns: Any, where: str, **options: Any) -> Index:

@@ -117,18 +117,25 @@ class RunModel(Base):
 
     # No index names `updated_at`, the claim or `attempts`, so most heartbeats and turns are HOT updates.
     __table_args__ = (
-        Index("ix_chamvi_runs_by_status", "status", "created_at", LISTED_ID),
-        Index("ix_chamvi_runs_by_agent", "agent", "status", "created_at", LISTED_ID),
+        Index("ix_chamvi_runs_by_status", "status", "created_at", "id", **LISTED_ID),
+        Index("ix_chamvi_runs_by_agent", "agent", "status", "created_at", "id", **LISTED_ID),
         partial_index(
             "runs_by_key",
             "concurrency_key",
             "status",
             "created_at",
-            LISTED_ID,
+            "id",
             where="concurrency_key IS NOT NULL",
+            **LISTED_ID,
         ),
         partial_index(
-            "runs_by_parent", "parent_id", "status", "created_at", LISTED_ID, where="parent_id IS NOT NULL"
+            "runs_by_parent",
+            "parent_id",
+            "status",
+            "created_at",
+            "id",
+            where="parent_id IS NOT NULL",
+            **LISTED_ID,
         ),
         partial_index("runs_label_digests", "label_digests", where="label_digests IS NOT NULL", **GIN),
         partial_index(

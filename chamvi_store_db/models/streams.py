@@ -35,7 +35,7 @@ class StreamModel(Base):
 
     __table_args__ = (
         where_set("streams", "run_id"),
-        Index("ix_chamvi_streams_written_at_id", "written_at", LISTED_ID),
+        Index(None, "written_at", "id", **LISTED_ID),
     )
 
 
