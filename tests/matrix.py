@@ -67,6 +67,7 @@ def run(name, pytest_arguments):
     print(f"{name}: {versions}", flush=True)
     topics = f"{TOPICS} {further}".split()
     files = sorted(file for topic in topics for file in ROOT.glob(f"tests/*/test_{topic}.py"))
+    files = [file for file in files if file.parent.name != "citus"]  # those need a cluster
     pytest = [python, "-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "4", *pytest_arguments]
     pytest += [f"--deselect=tests/store/test_contract.py::{name}" for name in REPEATS]
     return subprocess.run([*pytest, *files], cwd=ROOT, env=env).returncode == 0, versions
