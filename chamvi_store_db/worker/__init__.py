@@ -50,7 +50,7 @@ class Worker(BaseWorker[BuiltInStore]):
 
     def _serve(self, shift: Shift) -> None:
         self._served = Signal()
-        self._settings.runtime.spawn(shift.serve(), self._served.set)
+        self._settings.runtime.spawn(shift.serve(), Signal.set, self._served)
 
     def _join(self, shift: Shift) -> None:
         try:

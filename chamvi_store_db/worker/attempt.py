@@ -5,7 +5,7 @@ import threading
 from collections.abc import Awaitable, Callable
 from enum import IntEnum
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from opentelemetry.trace import INVALID_SPAN, Span
 
@@ -26,17 +26,12 @@ HandBack = Callable[[], Awaitable[Run | None]]
 class Rank(IntEnum):
     """Of two reasons to stop, the higher one counts, or else the first."""
 
+    NONE = 0
     ORDINARY = 1
     CUT_SHORT = 2
     FAILED = 3
     CANCELLED = 4
     LOST = 5
-
-
-class Stop(NamedTuple):
-    rank: Rank
-    reason: str
-    hand_back: HandBack | None
 
 
 class Attempt:
@@ -45,7 +40,7 @@ class Attempt:
         self.runtime = settings.runtime
         self.store = settings.store
         self.run = run
-        self.lease = Lease(settings, run, self._cancel, self._lose)
+        self.lease = Lease(settings, run, self)
         self.journal = Journal(settings, self.lease)
         self.span: Span = INVALID_SPAN
         self.is_draining = False
@@ -53,42 +48,51 @@ class Attempt:
         """Why not even a step in flight may go on."""
         self._agent = agent
         self._lock = threading.RLock()
-        self._stop: Stop | None = None
+        self._rank = Rank.NONE
+        self._reason: str | None = None
+        self._ending: HandBack | None = None
         self._root: Scope | None = None
         self._agent_flight = Flight()
         self._flights: set[Flight] = set()
-        self._landed = Signal()
+        self._landed: Signal | None = None
         self._is_handing_back = False
 
     @property
     def root(self) -> Scope:
-        assert self._root is not None
-        return self._root
+        """After the attempt, a task that the agent has left behind gets a closed one."""
+        if (root := self._root) is None:
+            root = Scope(None, self.runtime)
+            root.closed = self._reason
+        return root
 
     async def work(self, job: Any, prepare: Callable[["Attempt"], Awaitable[None]]) -> None:
         self._root = Scope(job, self.runtime)
         with tracing.attempt_span(self.run) as self.span:
             try:
                 await prepare(self)
-                await self._play(job)
+                if self._may_start():
+                    self._end_with(await self._call_agent(job))
             except JobStopped:
                 self.release()  # unless whatever raised it has said otherwise
             except Exception as error:
                 self._end_with(Outcome(error=error))
-            while self._flights:
-                await self.runtime.wait(self._landed)
+            if self._flights:
+                self._landed = Signal()
+                while self._flights:
+                    await self.runtime.wait(self._landed)
             self._is_handing_back = True
             run = await self._hand_back()
+        self._root = self._ending = self.lease.holder = None  # cycles, which would wait for the collector
         if run is not None and self.settings.notify is not None:
             await self._notify(self.settings.notify, run)
 
     def stop(self, reason: str, hand_back: HandBack | None, rank: Rank = Rank.ORDINARY) -> None:
         """The agent may make no further job call. The steps in flight go on."""
         with self._lock:
-            if self._stop is None or rank > self._stop.rank:
-                self._stop = Stop(rank, reason, hand_back)
-            if self._root is not None:
-                self._root.closed = self._stop.reason
+            if rank > self._rank:
+                self._rank, self._reason, self._ending = rank, reason, hand_back
+            if (root := self._root) is not None:
+                root.closed = self._reason
 
     def fail(self, error: RunError) -> None:
         self.stop("the run has failed", partial(self._finish, "failed", error=error), Rank.FAILED)
@@ -109,6 +113,16 @@ class Attempt:
             self.stop("its task was cancelled", None if self._has_thread() else back_off, Rank.CUT_SHORT)
             self._abort()
 
+    def on_cancel(self) -> None:
+        self.stop("the run is cancelled", partial(self._finish, "cancelled"), Rank.CANCELLED)
+        self._abort()
+
+    def on_loss(self) -> None:
+        if not self._is_handing_back:  # a heartbeat may come just after the run has ended
+            log.warning("run %r is no longer this worker's", self.run.id)
+            self.stop("the run is no longer this worker's", None, Rank.LOST)
+            self._abort()
+
     def take_off(self) -> Flight:
         with self._lock:
             self._flights.add(flight := Flight())
@@ -117,7 +131,8 @@ class Attempt:
     def land(self, flight: Flight) -> None:
         with self._lock:
             self._flights.discard(flight)
-        self._landed.set()
+        if self._landed is not None:
+            self._landed.set()
 
     def overdue(self, now: float) -> float:
         """The seconds by which a function that could not be stopped is past its timeout, if above zero."""
@@ -137,17 +152,16 @@ class Attempt:
         is_release = method == self.store.queue.release
         return run if run and (run.status in TERMINAL or not (is_release or run.claim)) else None
 
-    async def _play(self, job: Any) -> None:
+    def _may_start(self) -> bool:
         run, most = self.run, self._agent.max_attempts
         if run.cancel_requested:
-            self._cancel()
+            self.on_cancel()
         elif run.attempts > most:
             message = f"its worker died or stalled, and {most} attempts in a row stored no step"
             self.fail(run.error or RunError("too_many_attempts", message))
         elif self.is_draining:
             self.release()
-        if self._stop is None:
-            self._end_with(await self._call_agent(job))
+        return self._reason is None
 
     async def _call_agent(self, job: Any) -> Outcome:
         token = current_scope.set(self._root)
@@ -170,7 +184,7 @@ class Attempt:
         if (error := outcome.error) is None:
             self.stop("the agent has returned", partial(self._finish, "completed", output=outcome.value))
             return
-        if self._stop is not None:
+        if self._reason is not None:
             return
         fatal = next((each for each in leaves(error) if _is_fatal(each)), None)
         tracing.report(self.span, fatal or error)
@@ -186,12 +200,11 @@ class Attempt:
             return await self._finish("failed", error=error)
         return await self.move(self.store.queue.release, delay=self._agent.delay(attempts), error=error)
 
-    async def _finish(self, status: str, **ending: Any) -> Run | None:
-        return await self.move(self.store.queue.finish, status, **ending)
+    def _finish(self, status: str, **ending: Any) -> Awaitable[Run | None]:
+        return self.move(self.store.queue.finish, status, **ending)
 
     async def _hand_back(self) -> Run | None:
-        assert self._stop is not None
-        if (hand_back := self._stop.hand_back) is None:
+        if (hand_back := self._ending) is None:
             return None
         try:
             try:
@@ -206,20 +219,9 @@ class Attempt:
         if error := (await self.runtime.call(Flight(), notify, (run,), seconds, apart=False)).error:
             log.warning("run %r: notify raised %s", run.id, whereabouts(error))
 
-    def _cancel(self) -> None:
-        self.stop("the run is cancelled", partial(self._finish, "cancelled"), Rank.CANCELLED)
-        self._abort()
-
-    def _lose(self) -> None:
-        if not self._is_handing_back:  # a heartbeat may come just after the run has ended
-            log.warning("run %r is no longer this worker's", self.run.id)
-            self.stop("the run is no longer this worker's", None, Rank.LOST)
-            self._abort()
-
     def _abort(self) -> None:
         """Cancels each coroutine of the user's, once, so that its clean-up is left in peace."""
-        assert self._stop is not None
-        was_aborted, self.aborted = self.aborted, self._stop.reason
+        was_aborted, self.aborted = self.aborted, self._reason
         if not was_aborted:
             for flight in (*self._in_flight(), self._agent_flight):
                 flight.cancel()

@@ -3,7 +3,6 @@
 import functools
 import inspect
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -12,7 +11,7 @@ from chamvi_store_db.errors import FatalError, JobStopped, StepError, Validation
 from chamvi_store_db.records.runs import RunError, StepKind
 from chamvi_store_db.worker import results, tracing
 from chamvi_store_db.worker.attempt import Attempt, HandBack
-from chamvi_store_db.worker.failures import described, leaves, log, whereabouts
+from chamvi_store_db.worker.failures import described, first, log, whereabouts
 from chamvi_store_db.worker.journal import Record, shown
 from chamvi_store_db.worker.runtime import Flight, Outcome, Work, branch, is_cancelled
 from chamvi_store_db.worker.scope import Call, Scope, current_scope
@@ -20,6 +19,7 @@ from chamvi_store_db.worker.turns import Turns
 
 Performed = tuple[Record, BaseException | None]
 """What was stored, and the exception behind it."""
+Perform = Callable[..., Awaitable[Performed]]
 
 
 class Calls:
@@ -32,8 +32,8 @@ class Calls:
     @property
     def scope(self) -> Scope:
         """A thread that was started without the caller's context counts as the agent's own."""
-        scope, root = current_scope.get(), self.attempt.root
-        return scope if scope is not None and scope.job is root.job else root
+        scope = current_scope.get()
+        return scope if scope is not None and scope.job._calls is self else self.attempt.root
 
     def open(self, kind: str, name: str, key: object = None, arguments: tuple[object, ...] = ()) -> Call:
         scope = self.scope
@@ -43,12 +43,14 @@ class Calls:
             return scope.open(kind, name, limits.spelling(key, "key"), "")
         return scope.open(kind, name, None, results.fingerprint(arguments))
 
-    async def answer(self, call: Call, perform: Callable[[], Awaitable[Performed]]) -> Any:
-        """The call's result, from the journal or else from `perform`."""
+    async def answer(self, call: Call, perform: Perform, *args: Any) -> Any:
+        """The call's result, from the journal or else from `perform(call, *args)`."""
         scope, journal = call.scope, self.journal
         try:
             call.began_in_company |= branch() is not scope.owner
-            await self._prepare(scope)
+            self.require_open(scope)
+            if not journal.is_loaded or scope.unnoted:
+                await self._prepare(scope)
             cause, is_in_doubt = None, False
             if call.series.lock is not None:
                 record = journal.records.get(call.id)
@@ -58,7 +60,7 @@ class Calls:
                 self._mismatch(call)
             is_replay = record is not None
             if record is None:
-                record, cause = await perform()
+                record, cause = await perform(call, *args)
             if call.is_parallel or (is_replay and not record.was_alone):
                 await self._turns(scope).take(record.index, is_in_doubt=is_in_doubt)
             elif is_replay:
@@ -98,30 +100,17 @@ class Calls:
             (*function.args, *function.keywords.values()) if isinstance(function, functools.partial) else ()
         )
         call = self.open("step", name, key, (*bound, *args))
-        perform = functools.partial(self._try, call, function, args, kind, timeout)
-        work = self.answer(call, lambda: self.fly(call, perform))
+        work = self.answer(call, self.fly, self._try, function, args, kind, timeout)
         return work if returns is None else _built(work, returns, name)
 
-    async def fly(self, call: Call, perform: Callable[[Flight], Work[Performed]]) -> Performed:
-        """Performs a call to its end, whatever becomes of its caller. The attempt waits for it."""
+    async def fly(self, call: Call, perform: Perform, *args: Any) -> Performed:
+        """Takes `perform(call, flight, *args)` to its end, whatever becomes of the caller."""
         attempt = self.attempt
         self.require_open(call.scope)
         flight = attempt.take_off()
-
-        async def work() -> Performed | JobStopped:
-            try:
-                async with call.series.lock or nullcontext():
-                    if record := self.journal.records.get(call.id):  # by another call with this key
-                        return record, None
-                    self.require_open(call.scope, has_begun=True)
-                    performed = await perform(flight)
-                    if call.series.lock is not None:
-                        self.journal.records[call.id] = performed[0]
-                    return performed
-            except JobStopped as stopped:  # a task whose caller has gone would log it
-                return stopped
-
-        outcome = await attempt.runtime.shielded(work(), lambda: attempt.land(flight))
+        outcome = await attempt.runtime.shielded(
+            self._once(call, flight, perform, args), attempt.land, flight
+        )
         if isinstance(outcome, JobStopped):
             call.scope.close_outwards(str(outcome))
             raise outcome
@@ -154,12 +143,29 @@ class Calls:
                 scope.turns = Turns(self.attempt.runtime, self.journal.order.get(scope.id, ()))
             return scope.turns
 
+    async def _once(
+        self, call: Call, flight: Flight, perform: Perform, args: tuple[Any, ...]
+    ) -> Performed | JobStopped:
+        try:
+            if call.series.lock is None:
+                self.require_open(call.scope, has_begun=True)
+                return await perform(call, flight, *args)
+            async with call.series.lock:
+                if record := self.journal.records.get(call.id):  # by another call with this key
+                    return record, None
+                self.require_open(call.scope, has_begun=True)
+                performed = await perform(call, flight, *args)
+                self.journal.records[call.id] = performed[0]
+                return performed
+        except JobStopped as stopped:  # a task whose caller has gone would log it
+            return stopped
+
     async def _prepare(self, scope: Scope) -> None:
-        self.require_open(scope)
         await self.journal.load()
         if scope.unnoted:
-            await self.journal.make_final(indexes := scope.unnoted.copy())
-            scope.unnoted -= indexes
+            await self.journal.make_final(indexes := scope.unnoted)
+            with scope.lock:
+                scope.unnoted -= indexes
 
     def _check(self, call: Call, record: Record) -> bool:
         """Fails the run if the record is another branch's. `True` if that cannot be told yet."""
@@ -181,11 +187,11 @@ class Calls:
     async def _try(
         self,
         call: Call,
+        flight: Flight,
         function: Callable[..., Any],
         args: tuple[Any, ...],
         kind: StepKind,
         timeout: timedelta | None,
-        flight: Flight,
     ) -> Performed:
         attempt, started_at = self.attempt, await self.lease.now()
         await self.lease.confirm(started_at)
@@ -193,7 +199,7 @@ class Calls:
         with tracing.step_span(attempt.span, attempt.run, shown(call.name), kind) as span:
             inner = Scope(call.scope.job, attempt.runtime, call)
             output, error = await self._call(inner, flight, function, args, timeout)
-            is_fatal = any(isinstance(each, FatalError) for each in leaves(error))
+            is_fatal = error is not None and first(FatalError, error) is not None
             if error is None:
                 try:
                     output = results.stored_form(output, "result")
@@ -233,7 +239,7 @@ class Calls:
         if flight.was_cancelled or is_cancelled(outcome.error):
             attempt.interrupt()
             interruption = attempt.aborted
-        elif stopped := next((each for each in leaves(outcome.error) if isinstance(each, JobStopped)), None):
+        elif outcome.error is not None and (stopped := first(JobStopped, outcome.error)):
             interruption = str(stopped)
         if interruption is not None:
             raise JobStopped(interruption)

@@ -28,6 +28,10 @@ def leaves(error: BaseException | None) -> Iterator[BaseException]:
         yield error
 
 
+def first(kind: type[BaseException], error: BaseException) -> BaseException | None:
+    return next((each for each in leaves(error) if isinstance(each, kind)), None)
+
+
 def described(error: BaseException) -> RunError:
     error = next(leaves(error))
     if isinstance(error, StepError):

@@ -65,7 +65,7 @@ class Journal:
         self._usage = lease.run.usage
         self._lock = settings.runtime.lock()
         """Steps are written one at a time, since each carries its place and the run's whole usage."""
-        self._is_loaded = False
+        self.is_loaded = False
         self.next_index = 0
         self.has_advanced = False
         self.made_final: set[int] = set()
@@ -86,11 +86,11 @@ class Journal:
         return digest(self._seed, id.scope, id.series, str(id.number), size=16)
 
     async def load(self) -> None:
-        if not self._is_loaded:
+        if not self.is_loaded:
             async with self._lock:
-                if not self._is_loaded:
+                if not self.is_loaded:
                     await self._read(await self._lease.call(self._store.steps.find, self._run.id))
-                    self._is_loaded = True
+                    self.is_loaded = True
 
     async def write(
         self,
@@ -129,7 +129,7 @@ class Journal:
         self.records[record.tag.id] = record
         self.order[record.tag.id.scope].append(record.index)
 
-    async def make_final(self, indexes: set[int]) -> None:
+    async def make_final(self, indexes: frozenset[int]) -> None:
         async with self._lock:
             if new := indexes - self.made_final:
                 await self._lease.record()  # a note has no fence of its own

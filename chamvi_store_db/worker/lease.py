@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from datetime import datetime
-from typing import Any, Final
+from typing import Any, Final, Protocol
 
 from chamvi_store_db.errors import ChamviError, InvalidRunStateError, JobStopped, SchemaError
 from chamvi_store_db.records.runs import Progress, Run
@@ -19,14 +19,18 @@ def is_outage(error: Exception) -> bool:
     return not isinstance(error, ChamviError) or isinstance(error, SchemaError)
 
 
+class Holder(Protocol):
+    def on_cancel(self) -> None: ...
+
+    def on_loss(self) -> None: ...
+
+
 class Lease:
-    def __init__(
-        self, settings: Settings, run: Run, on_cancel: Callable[[], None], on_loss: Callable[[], None]
-    ) -> None:
+    def __init__(self, settings: Settings, run: Run, holder: Holder) -> None:
         assert run.claim is not None
         self._settings = settings
-        self._on_cancel = on_cancel
-        self._on_loss = on_loss
+        self.holder: Holder | None = holder
+        """Who is told of a cancel or a takeover."""
         self.run = run
         self.expires_at = run.claim.expires_at
         self.is_kept = True
@@ -37,11 +41,12 @@ class Lease:
         """Takes in the store's answer to a heartbeat or a write."""
         if progress is None:
             self.is_kept = False
-            self._on_loss()
+            if holder := self.holder:
+                holder.on_loss()
             return
         self.expires_at = max(self.expires_at, progress.claim_expires_at)
-        if progress.cancel_requested:
-            self._on_cancel()
+        if progress.cancel_requested and (holder := self.holder):
+            holder.on_cancel()
 
     async def call(self, method: Callable[..., Any], *args: Any, **options: Any) -> Any:
         """Makes a call that is safe to repeat, through any outage, for as long as the run is this worker's.

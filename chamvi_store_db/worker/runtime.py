@@ -5,19 +5,21 @@ The worker's logic is written once, as coroutines. On threads each wait blocks, 
 """
 
 import asyncio
-import contextvars
 import inspect
+import math
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Set
+from collections.abc import Awaitable, Callable, Coroutine, Set
 from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any, Final, NamedTuple, TypeVar
 
 from sqlalchemy.util import greenlet_spawn
 
 from chamvi_store_db.concurrency import Signal
+from chamvi_store_db.worker import threads
 
+A = TypeVar("A")
 T = TypeVar("T")
 Work = Coroutine[Any, Any, T]
 
@@ -41,10 +43,11 @@ class Overdue(TimeoutError):
 class Flight:
     """A user's function that is being called, and what can be done to stop it."""
 
-    __slots__ = ("deadline", "is_wanted", "on_thread", "task", "was_cancelled")
+    __slots__ = ("deadline", "has_expired", "is_wanted", "on_thread", "task", "was_cancelled")
 
     def __init__(self) -> None:
-        self.deadline = float("inf")
+        self.deadline = math.inf
+        self.has_expired = False
         self.is_wanted = True
         self.on_thread = False
         self.was_cancelled = False
@@ -55,6 +58,10 @@ class Flight:
         self.is_wanted = False
         if self.task is not None and self.task is not branch():
             self.was_cancelled = self.task.cancel()
+
+    def expire(self, task: asyncio.Task[Any]) -> None:
+        self.has_expired = True
+        task.cancel()
 
 
 def branch() -> object:
@@ -85,17 +92,18 @@ def _outcome_of(function: Callable[..., Any], *args: Any) -> Outcome:
         return Outcome(error=error)
 
 
-def _start_thread(function: Callable[..., object], *args: Any) -> None:
-    """A daemon and no pool, so that a function that hangs holds up neither other calls nor the exit."""
-    run = contextvars.copy_context().run
-    threading.Thread(target=run, args=[function, *args], name="chamvi-worker", daemon=True).start()
+def _work_then(work: Work[T], done: Callable[[A], None], subject: A) -> T:
+    try:
+        return complete(work)
+    finally:
+        done(subject)
 
 
 class Runtime(ABC):
     is_async: bool
 
     @abstractmethod
-    async def result(self, returned: Any) -> Any:
+    def result(self, returned: Any) -> Awaitable[Any]:
         """What a call of the store gives."""
 
     @abstractmethod
@@ -121,12 +129,12 @@ class Runtime(ABC):
         """The tasks or threads that exist now."""
 
     @abstractmethod
-    def spawn(self, work: Work[None], done: Callable[[], None]) -> None:
-        """Runs `work` in the background, and then `done`, whatever happens."""
+    def spawn(self, work: Work[None], done: Callable[[A], None], subject: A) -> None:
+        """Runs `work` in the background, and then `done(subject)`, whatever happens."""
 
     @abstractmethod
-    async def shielded(self, work: Work[T], done: Callable[[], None]) -> T:
-        """Runs `work` and then `done`, even if the caller is cancelled meanwhile."""
+    def shielded(self, work: Work[T], done: Callable[[A], None], subject: A) -> Awaitable[T]:
+        """Runs `work` and then `done(subject)`, even if the caller is cancelled meanwhile."""
 
     @abstractmethod
     async def call(
@@ -180,14 +188,11 @@ class Threads(Runtime):
     def branches(self) -> Set[object]:
         return set(threading.enumerate())
 
-    def spawn(self, work: Work[None], done: Callable[[], None]) -> None:
-        _start_thread(complete, self.shielded(work, done))
+    def spawn(self, work: Work[None], done: Callable[[A], None], subject: A) -> None:
+        threads.start(_work_then, work, done, subject)
 
-    async def shielded(self, work: Work[T], done: Callable[[], None]) -> T:
-        try:
-            return await work
-        finally:
-            done()
+    async def shielded(self, work: Work[T], done: Callable[[A], None], subject: A) -> T:
+        return _work_then(work, done, subject)
 
     async def call(
         self, flight: Flight, function: Callable[..., Any], args: tuple[Any, ...], seconds: float, apart: bool
@@ -195,7 +200,7 @@ class Threads(Runtime):
         if not apart:
             flight.deadline = time.monotonic() + seconds
             outcome = _outcome_of(function, *args)
-            is_late, flight.deadline = time.monotonic() > flight.deadline, float("inf")
+            is_late, flight.deadline = time.monotonic() > flight.deadline, math.inf
             return Outcome(error=Overdue(seconds)) if is_late else outcome
         outcomes: list[Outcome] = []
         ended = Signal()
@@ -204,7 +209,7 @@ class Threads(Runtime):
             outcomes.append(_outcome_of(function, *args))
             ended.set()
 
-        _start_thread(work)
+        threads.start(work)
         return outcomes[0] if ended.wait(seconds) else Outcome(error=Overdue(seconds))
 
 
@@ -212,10 +217,13 @@ class Loop(Runtime):
     is_async = True
 
     def __init__(self) -> None:
-        self._tasks: set[asyncio.Task[Any]] = set()  # the loop keeps only weak references
+        self._tasks: dict[
+            asyncio.Task[Any], tuple[Callable[[Any], None], Any, asyncio.Future[Any] | None]
+        ] = {}
+        """What follows the end of each. The loop itself keeps only weak references to them."""
 
-    async def result(self, returned: Any) -> Any:
-        return await returned
+    def result(self, returned: Awaitable[Any]) -> Awaitable[Any]:
+        return returned
 
     def plain(self, store: Any) -> Any:
         return store._sync
@@ -239,36 +247,51 @@ class Loop(Runtime):
     def branches(self) -> Set[object]:
         return asyncio.all_tasks()
 
-    def spawn(self, work: Work[None], done: Callable[[], None]) -> None:
-        self._start(work, done)
+    def spawn(self, work: Work[None], done: Callable[[A], None], subject: A) -> None:
+        self._tasks[task := asyncio.create_task(work)] = done, subject, None
+        task.add_done_callback(self._end)
 
-    async def shielded(self, work: Work[T], done: Callable[[], None]) -> T:
-        return await asyncio.shield(self._start(work, done))
+    def shielded(self, work: Work[T], done: Callable[[A], None], subject: A) -> Awaitable[T]:
+        """With one callback, where `asyncio.shield` would make it three."""
+        loop = asyncio.get_running_loop()
+        result: asyncio.Future[T] = loop.create_future()
+        self._tasks[task := loop.create_task(work)] = done, subject, result
+        task.add_done_callback(self._end)
+        return result
 
     async def call(
         self, flight: Flight, function: Callable[..., Any], args: tuple[Any, ...], seconds: float, apart: bool
     ) -> Outcome:
+        task = asyncio.current_task()
+        assert task is not None
         flight.deadline = time.monotonic() + seconds
+        timer = task.get_loop().call_later(
+            seconds, flight.expire, task
+        )  # a fifth of `asyncio.timeout`'s cost
         try:
-            async with asyncio.timeout(seconds) as timeout:
-                if is_async(function):
-                    outcome = Outcome(function(*args))
-                else:
-                    outcome = await self._on_thread(flight, function, args)
-                if inspect.isawaitable(outcome.value):
-                    flight.task = asyncio.current_task()
-                    if not flight.is_wanted:  # since its thread began
-                        asyncio.ensure_future(outcome.value).cancel()
-                        flight.was_cancelled = True
-                        return Outcome()
-                    outcome = Outcome(await outcome.value)
-                return outcome
+            if is_async(function):
+                value = function(*args)
+            else:
+                value, raised = await self._on_thread(flight, function, args)
+                if raised is not None:
+                    return Outcome(error=raised)
+            if not inspect.isawaitable(value):
+                return Outcome(value)
+            flight.task = task
+            if not flight.is_wanted:  # since its thread began
+                asyncio.ensure_future(value).cancel()
+                flight.was_cancelled = True
+                return Outcome()
+            return Outcome(await value)
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            return Outcome(error=Overdue(seconds) if timeout.expired() else error)
+            return Outcome(error=Overdue(seconds) if flight.has_expired else error)
         finally:
-            flight.deadline, flight.task = float("inf"), None
+            timer.cancel()
+            flight.deadline, flight.task = math.inf, None
+            if flight.has_expired:
+                task.uncancel()
 
     async def _on_thread(
         self, flight: Flight, function: Callable[..., Any], args: tuple[Any, ...]
@@ -285,20 +308,23 @@ class Loop(Runtime):
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(deliver, outcome)
 
-        _start_thread(work)
+        threads.start(work)
         flight.on_thread = True
         outcome = await future
         flight.on_thread = False
         return outcome
 
-    def _start(self, work: Work[T], done: Callable[[], None]) -> asyncio.Task[T]:
-        def finish(task: asyncio.Task[T]) -> None:
-            self._tasks.discard(task)
-            done()
-
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(finish)
-        return task
+    def _end(self, task: asyncio.Task[Any]) -> None:
+        done, subject, result = self._tasks.pop(task)
+        done(subject)
+        if result is None or result.cancelled():
+            return
+        if task.cancelled():
+            result.cancel()
+        elif (error := task.exception()) is not None:
+            result.set_exception(error)
+        else:
+            result.set_result(task.result())
 
 
 def is_cancelled(error: BaseException | None) -> bool:

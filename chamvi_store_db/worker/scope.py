@@ -17,12 +17,14 @@ from chamvi_store_db.worker.turns import Turns
 current_scope: Final[ContextVar["Scope | None"]] = ContextVar("chamvi_scope", default=None)
 _lineage: Final[ContextVar[tuple[object, ...]]] = ContextVar("chamvi_lineage", default=())
 """The branches that have made job calls on the way to this one. A new task inherits it."""
+_NONE: Final = frozenset[int]()
 
 
 @dataclass(slots=True)
 class Series:
     """The calls of one kind under one name, or under one key."""
 
+    id: str
     first_caller: object
     lock: AbstractAsyncContextManager[Any] | None
     """Calls with the same key are one call, so they go one after the other."""
@@ -59,31 +61,33 @@ class Scope:
     def __init__(self, job: Any, runtime: Runtime, step: Call | None = None) -> None:
         self.job = job
         self.step = step
-        self.id = "" if step is None else digest(*map(str, step.id))
         self.owner = branch()
         self.usage: Usage | None = None
         self.closed: str | None = None
         """Why no further call may be made in it."""
         self.calls = 0
         self.turns: Turns | None = None
-        self.unnoted: set[int] = set()
+        self.unnoted = _NONE
         """The indexes of the failures that have become final, which the store does not know yet."""
         self._runtime = runtime
-        self.lock = threading.Lock()
-        self._series: dict[str, Series] = {}
+        self.lock: threading.Lock = threading.Lock() if step is None else step.scope.lock
+        self._series: dict[tuple[str, ...], Series] = {}
         self._open = 0
         self._callers: set[object] = set()
         self._failures: OpenFailures | None = None
 
+    @property
+    def id(self) -> str:
+        return "" if self.step is None else digest(*map(str, self.step.id))
+
     def open(self, kind: str, name: str, key: str | None, arguments: str) -> Call:
         """Numbers a call. It happens when the call is made, since tasks may start in any order."""
         lineage = self.lineage()
-        caller, series_id = lineage[-1], digest(kind, name) if key is None else digest(kind, "key", key)
+        caller, identity = lineage[-1], (kind, name) if key is None else (kind, "key", key)
         with self.lock:
-            if (series := self._series.get(series_id)) is None:
-                series = self._series[series_id] = Series(
-                    caller, None if key is None else self._runtime.lock()
-                )
+            if (series := self._series.get(identity)) is None:
+                lock = None if key is None else self._runtime.lock()
+                series = self._series[identity] = Series(digest(*identity), caller, lock)
             number = series.count
             if key is None:
                 series.count += 1
@@ -97,7 +101,7 @@ class Scope:
         if in_company and self.turns:
             self.turns.stir()
         return Call(
-            self, series, CallId(self.id, series_id, number), name, arguments, serial, lineage, in_company
+            self, series, CallId(self.id, series.id, number), name, arguments, serial, lineage, in_company
         )
 
     def leave(self, call: Call) -> None:

@@ -31,6 +31,10 @@ _LAST_WRITES: Final = 3.0
 _BATCH: Final = 250
 
 
+def _cause(error: Exception) -> str:
+    return str(error) if isinstance(error, SchemaError) else type(error).__name__
+
+
 class Shift:
     def __init__(
         self, tenants: list[Tenant], agents: dict[str, Agent], job: Callable[[Attempt], Any]
@@ -124,8 +128,7 @@ class Shift:
                 pause = 0
             except Exception as error:
                 if not pause:
-                    cause = str(error) if isinstance(error, SchemaError) else type(error).__name__
-                    log.warning("the worker cannot %s, and keeps trying: %s", what, cause)
+                    log.warning("the worker cannot %s, and keeps trying: %s", what, _cause(error))
                 pause = min(max(pause * 2, FIRST_PAUSE), LONGEST_PAUSE)
             if pause or every:
                 await self._runtime.wait(wake, max(pause, every))
@@ -216,7 +219,7 @@ class Shift:
             if is_suspect(run):
                 self._suspect = attempt
         attempt.is_draining |= self._is_stopping
-        self._runtime.spawn(attempt.work(self._job(attempt), store_answer), lambda: self._forget(attempt))
+        self._runtime.spawn(attempt.work(self._job(attempt), store_answer), self._forget, attempt)
 
     def _forget(self, attempt: Attempt) -> None:
         attempt.lease.is_kept = False
@@ -242,12 +245,15 @@ class Shift:
                     self._spawn(self._heartbeat(tenant, wake, min(interval / 4, LONGEST_PAUSE)), wake)
 
     async def _heartbeat(self, tenant: Tenant, wake: Signal, pause: float) -> None:
+        has_failed = False
         try:
             while not self._is_over and tenant.held:
                 try:
                     return await self._renew(tenant)
                 except Exception as error:
-                    log.warning("a heartbeat failed with %s", type(error).__name__)
+                    if not has_failed:
+                        log.warning("the worker cannot renew its leases, and keeps trying: %s", _cause(error))
+                    has_failed = True
                     await self._runtime.wait(wake, pause)
         finally:
             tenant.is_renewing = False
@@ -299,9 +305,9 @@ class Shift:
             await self._runtime.wait(self._changed, left)
 
     def _spawn(self, loop: Work[None], wake: Signal) -> None:
-        def done() -> None:
-            self._loops.discard(wake)
-            self._changed.set()
-
         self._loops.add(wake)
-        self._runtime.spawn(loop, done)
+        self._runtime.spawn(loop, self._end_loop, wake)
+
+    def _end_loop(self, wake: Signal) -> None:
+        self._loops.discard(wake)
+        self._changed.set()

@@ -23,7 +23,7 @@ from chamvi_store_db.worker.attempt import Attempt
 from chamvi_store_db.worker.calls import Calls, Performed
 from chamvi_store_db.worker.failures import described
 from chamvi_store_db.worker.journal import CallId, Journal, Tag
-from chamvi_store_db.worker.runtime import Work
+from chamvi_store_db.worker.runtime import Flight, Work
 from chamvi_store_db.worker.scope import Call
 
 _WAIT_FIELDS: Final = frozenset(field.name for field in dataclasses.fields(WaitPoint))
@@ -87,14 +87,14 @@ class Waits(Calls):
             await self.journal.note(_question(self.journal, waiting), {"tag": call.tag, "at": now})
             return await self.attempt.move(self.store.queue.pause, waiting)
 
-        return self.answer(call, partial(self.pause, call, hand_back))
+        return self.answer(call, self.pause, hand_back)
 
     def sleep(self, duration: timedelta) -> Work[None]:
         if not isinstance(duration, timedelta) or duration > timedelta(0):  # a time that has passed is fine
             limits.duration(duration, "duration")
         call = self.open("sleep", "sleep")
 
-        async def perform() -> Performed:
+        async def perform(call: Call, flight: Flight) -> Performed:
             now, id = await self.lease.now(), self.journal.unique(call.id)
             if noted := await self.journal.noted(f"sleep {id}"):
                 began, until = map(datetime.fromisoformat, noted)
@@ -107,7 +107,7 @@ class Waits(Calls):
                 await self.pause(call, partial(self.attempt.move, self.store.queue.pause, waiting))
             return await self.journal.write(call.tag, "sleep", "wait", began), None
 
-        return self.answer(call, partial(self.fly, call, lambda _: perform()))
+        return self.answer(call, self.fly, perform)
 
     def start(self, agent: str, payload: Any, options: dict[str, Any]) -> Work[str]:
         return self._start(self._open_start(agent, payload, options), payload, options)
@@ -116,7 +116,7 @@ class Waits(Calls):
         ids = [limits.identifier(id, "each of run_ids", limits.ID) for id in run_ids]
         call = self.open(f"wait {results.digest(*ids)}", "wait")
 
-        async def perform() -> Performed:
+        async def perform(call: Call) -> Performed:
             try:
                 runs = await self._ended(call, ids)
             except RunNotFoundError as error:
@@ -136,7 +136,7 @@ class Waits(Calls):
             # The wait takes its identity from the start, and not from the order in which children begin.
             call = self.open("call", start.name, self.journal.unique(start.id))
             try:
-                return await self.answer(call, partial(self._outcome, call, id, start.retries))
+                return await self.answer(call, self._outcome, id, start.retries)
             except StepError as error:
                 error.final = True  # the child has had its own attempts
                 raise
@@ -148,7 +148,7 @@ class Waits(Calls):
         return self.open("start", limits.text(agent, "agent", limits.AGENT), None, (payload,))
 
     def _start(self, call: Call, payload: Any, options: dict[str, Any]) -> Work[str]:
-        async def perform() -> Performed:
+        async def perform(call: Call, flight: Flight) -> Performed:
             run, started_at = self.attempt.run, await self.lease.now()
             await self.lease.confirm(started_at)
             self.require_open(call.scope, has_begun=True)
@@ -166,7 +166,7 @@ class Waits(Calls):
                 return record, error
             return await self.journal.write(call.tag, call.name, "tool", started_at, child.run_id), None
 
-        return self.answer(call, partial(self.fly, call, lambda _: perform()))
+        return self.answer(call, self.fly, perform)
 
     async def _outcome(self, call: Call, id: str, started_in: int) -> Performed:
         retries = self.attempt.run.retries
@@ -206,9 +206,9 @@ class Waits(Calls):
         except ValidationError as refusal:
             self.fail(call.scope, described(refusal))
 
-        async def write() -> Performed:
+        async def write(call: Call, flight: Flight) -> Performed:
             return await self.journal.write(
                 call.tag, call.name, "wait", await self.lease.now(), output, error
             ), None
 
-        return await self.fly(call, lambda _: write())
+        return await self.fly(call, write)
