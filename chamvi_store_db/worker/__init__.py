@@ -4,7 +4,7 @@ A `Shift` claims runs and keeps their leases. Each claim is an `Attempt`, whose 
 numbers those, the `Journal` stores and replays them, and `Turns` orders their results.
 """
 
-from typing import Self
+from typing import Final, Self
 
 from chamvi_store_db.concurrency import Signal
 from chamvi_store_db.repositories.store import BuiltInStore
@@ -14,6 +14,9 @@ from chamvi_store_db.worker.runtime import Threads, complete
 from chamvi_store_db.worker.shift import Shift
 
 __all__ = ["Job", "Worker", "current_job"]
+
+_SIGNAL_CHECK: Final = 0.25
+"""Python handles a signal that comes just as a wait begins, or on another thread, only after that wait."""
 
 
 class Worker(BaseWorker[BuiltInStore]):
@@ -54,7 +57,8 @@ class Worker(BaseWorker[BuiltInStore]):
 
     def _join(self, shift: Shift) -> None:
         try:
-            self._served.wait()
+            while not self._served.wait(_SIGNAL_CHECK):
+                pass
         except BaseException:
             shift.hurry()
             raise

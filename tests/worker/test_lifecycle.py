@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import threading
+import time
 from functools import partial
 
 import pytest
@@ -180,6 +181,22 @@ def test_on_the_main_thread_run_stops_on_a_signal_and_restores_its_handler(face,
         worker.run()
         run = store.runs.find_one(id)
     assert (run.output, signal.getsignal(number)) == ("done", before)
+
+
+def test_run_stops_on_a_signal_that_does_not_interrupt_the_main_thread():
+    worker = db.Worker(store := db.create_memory_store())
+    rescue = threading.Timer(20, worker.stop)
+
+    @worker.agent()
+    def agent(job, payload):
+        time.sleep(0.05)
+        signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
+
+    store.queue.submit("agent")
+    rescue.start()
+    worker.run()
+    assert rescue.is_alive()
+    rescue.cancel()
 
 
 def test_a_drain_ends_the_step_in_hand_claims_nothing_and_counts_no_attempt(rig):
