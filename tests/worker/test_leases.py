@@ -72,6 +72,20 @@ def test_the_worker_outlives_an_outage_that_is_longer_than_its_lease(rig):
     assert rig.calls == ["first", "second"]
 
 
+def test_an_outage_logs_one_failed_heartbeat(rig, caplog):
+    async def around(name, call):
+        if name == "queue.renew" and rig.calls.count(rig.did("beat")) <= 3:
+            raise outage()
+        return await call()
+
+    @rig.agent()
+    async def agent(job, payload):
+        await rig.until(lambda: len(rig.calls) > 3)
+
+    assert rig.once(around=around, lease=BRIEF).status == "completed"
+    assert caplog.text.count("cannot renew its leases") == 1
+
+
 def test_the_worker_outlives_cut_connections(postgres, database_url, face, on_loop):
     api, wait = (aio, on_loop) if face == "async" else (db, None)
     watcher = db.create_database_store(direct := db.create_store_engine(database_url))
