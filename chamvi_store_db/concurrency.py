@@ -5,12 +5,14 @@ import contextvars
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Generic, TypeVar
 
-from sqlalchemy.util import await_only, greenlet_spawn
+from sqlalchemy.util import await_only
 from sqlalchemy.util.concurrency import in_greenlet
+
+from chamvi_store_db.greenlets import bridged, detach
 
 W = TypeVar("W")
 
@@ -18,15 +20,16 @@ W = TypeVar("W")
 class Signal:
     """An event for one waiter, which any thread or loop may set. On a loop, waiting blocks only its task."""
 
-    def __init__(self) -> None:
-        self._is_set = False
-        self._wake: Callable[[], object] | None = None
+    _is_set = False
+    _wake: Callable[[], object] | None = None
 
     def set(self) -> None:
         self._is_set = True
         if wake := self._wake:
-            with suppress(RuntimeError):  # the waiter is awake already, or its loop has closed
+            try:  # noqa: SIM105
                 wake()
+            except RuntimeError:  # the waiter is awake already, or its loop has closed
+                pass
 
     def wait(self, seconds: float | None = None) -> bool:
         """Whether it was set since the last wait. Returning clears it."""
@@ -71,14 +74,10 @@ def let_others_run() -> None:
         await_only(asyncio.sleep(0))
 
 
-_detached: set[asyncio.Future[None]] = set()
-
-
 def run_detached(work: Callable[[], None]) -> None:
     """Runs `work` out of reach of the caller's cancellation, or of Ctrl-C. It may end after this returns."""
     if in_greenlet():
-        _detached.add(task := asyncio.ensure_future(greenlet_spawn(work)))
-        task.add_done_callback(_detached.discard)
+        detach(work)
     elif threading.current_thread() is threading.main_thread():
         threading.Thread(target=contextvars.copy_context().run, args=[work]).start()
     else:
@@ -142,7 +141,7 @@ class Waiters(Generic[W]):
                 self._servers[here] = thread
                 thread.start()
             elif server is None:
-                task = self._servers[here] = asyncio.ensure_future(greenlet_spawn(self._serve))
+                task = self._servers[here] = asyncio.ensure_future(bridged(self._serve))
                 task.add_done_callback(lambda _: self._servers.get(here) is task and self._servers.pop(here))
 
 

@@ -81,7 +81,9 @@ def spelling(value: object, field: str) -> str:
 
 def identifier(value: object, field: str, most: int) -> str:
     """An id or a key to store."""
-    return value if type(value) is str and storable(value, most) else text(spelled(value), field, most)
+    if type(value) is str and len(value) <= most and value.isascii() and "\0" not in value:
+        return value
+    return text(spelled(value), field, most)
 
 
 def optional_identifier(value: object, field: str, most: int) -> str | None:
@@ -103,7 +105,7 @@ def lookups(values: object, field: str, most: int) -> list[str]:
 
 
 def several(values: object, field: str) -> Iterable[Any]:
-    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+    if isinstance(values, (str, bytes)) or not isinstance(values, (list, tuple, Iterable)):
         raise invalid(field, f"must be a collection, not {type(values).__name__}")
     return values
 
@@ -127,6 +129,8 @@ def choice(value: object, field: str, choices: tuple[S, ...]) -> S:
 
 
 def integer(value: object, field: str, most: int = INT32, *, least: int = 0) -> int:
+    if type(value) is int and least <= value <= most:
+        return value
     if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
         raise invalid(field, f"must be an integer from {least} to {most:,}")
     return int(value)

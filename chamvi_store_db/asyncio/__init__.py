@@ -6,7 +6,6 @@ from datetime import datetime, timedelta
 from typing import Any, Generic, Self, TypeVar
 
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession, async_scoped_session
-from sqlalchemy.util import greenlet_spawn
 
 from chamvi_store_db import database, memory, migrations
 from chamvi_store_db.asyncio.agent_revisions import AsyncAgentRevisionRepository
@@ -27,6 +26,7 @@ from chamvi_store_db.clock import Clock, system_clock
 from chamvi_store_db.engine import check_engine
 from chamvi_store_db.engine import create_async_store_engine as create_store_engine
 from chamvi_store_db.errors import invalid
+from chamvi_store_db.greenlets import bridged
 from chamvi_store_db.records.data import PurgeResult
 from chamvi_store_db.repositories.store import BuiltInStore
 
@@ -70,17 +70,17 @@ class AsyncStore(Generic[S]):
     async def transaction(self) -> AsyncIterator[Self]:
         """A view whose calls are kept together, or not at all if the block raises."""
         stack = ExitStack()
-        view = await greenlet_spawn(stack.enter_context, self._sync.transaction())
+        view = await bridged(stack.enter_context, self._sync.transaction())
         try:
             yield type(self)(view)
         except BaseException as error:
-            await greenlet_spawn(stack.__exit__, type(error), error, error.__traceback__)
+            await bridged(stack.__exit__, type(error), error, error.__traceback__)
             raise
-        await greenlet_spawn(stack.close)
+        await bridged(stack.close)
 
     async def purge_expired(self, now: datetime | None = None, *, dry_run: bool = False) -> PurgeResult:
         """Deletes the idempotency keys and locks that have expired by `now`, or by the clock."""
-        return await greenlet_spawn(self._sync.purge_expired, now, dry_run=dry_run)
+        return await bridged(self._sync.purge_expired, now, dry_run=dry_run)
 
 
 class AsyncMemoryStore(AsyncStore[memory.MemoryStore]):
@@ -129,9 +129,9 @@ def create_memory_store(*, clock: Clock = system_clock) -> AsyncMemoryStore:
 
 async def migrate_store(engine: AsyncEngine, *, schema: str | None = None) -> list[str]:
     """Applies the pending revisions and returns their ids. Safe to call on every boot of every replica."""
-    return await greenlet_spawn(migrations.migrate, check_engine(engine, is_async=True), schema)
+    return await bridged(migrations.migrate, check_engine(engine, is_async=True), schema)
 
 
 async def pending_migrations(engine: AsyncEngine, *, schema: str | None = None) -> list[str]:
     """The ids of the revisions that `migrate_store` would apply. Writes nothing."""
-    return await greenlet_spawn(migrations.pending, check_engine(engine, is_async=True), schema)
+    return await bridged(migrations.pending, check_engine(engine, is_async=True), schema)

@@ -2,9 +2,8 @@
 
 from collections.abc import Awaitable, Callable, Collection
 
-from sqlalchemy.util import greenlet_spawn
-
 from chamvi_store_db.asyncio.bridge import Face, blocking
+from chamvi_store_db.greenlets import bridged
 from chamvi_store_db.limits import Id
 from chamvi_store_db.records.conversations import (
     DEFAULT_LIMITS,
@@ -32,13 +31,13 @@ from chamvi_store_db.repositories.conversations import Conversations
 class AsyncConversationRepository(Face[Conversations]):
     async def active_run(self, scope: ConversationScope) -> str | None:
         """The run that holds the turn. `None` also for a stale scope."""
-        return await greenlet_spawn(self._sync.active_run, scope)
+        return await bridged(self._sync.active_run, scope)
 
     async def apply_note(
         self, scope: ConversationScope, operation: SetNote | RemoveNote
     ) -> NoteSet | NoteRemoved:
         """Sets or removes a note, once: a repeat of the operation gets the first answer."""
-        return await greenlet_spawn(self._sync.apply_note, scope, operation)
+        return await bridged(self._sync.apply_note, scope, operation)
 
     async def begin_turn(
         self, scope: ConversationScope, run_id: Id, text: str, *, limits: ConversationLimits = DEFAULT_LIMITS
@@ -47,59 +46,59 @@ class AsyncConversationRepository(Face[Conversations]):
 
         A run whose turn has ended gets another only after `queue.retry`.
         """
-        return await greenlet_spawn(self._sync.begin_turn, scope, run_id, text, limits=limits)
+        return await bridged(self._sync.begin_turn, scope, run_id, text, limits=limits)
 
     async def confirm_emit(self, scope: ConversationScope, item_id: Id) -> None:
         """Marks the owner's reply as sent. Repeats succeed until the turn ends."""
-        return await greenlet_spawn(self._sync.confirm_emit, scope, item_id)
+        return await bridged(self._sync.confirm_emit, scope, item_id)
 
     async def delete(self, identity: ConversationIdentity) -> None:
         """Removes the items, notes and receipts of every generation. Refused during a turn."""
-        return await greenlet_spawn(self._sync.delete, identity)
+        return await bridged(self._sync.delete, identity)
 
     async def end_turn(
         self, scope: ConversationScope, run_id: Id, *, confirmed_emit_ids: Collection[Id] = ()
     ) -> None:
         """Frees the turn if the run holds it. Its pending replies become sent if listed, else unknown."""
-        return await greenlet_spawn(self._sync.end_turn, scope, run_id, confirmed_emit_ids=confirmed_emit_ids)
+        return await bridged(self._sync.end_turn, scope, run_id, confirmed_emit_ids=confirmed_emit_ids)
 
     async def find_items(
         self, scope: ConversationScope, *, limit: int, offset: int = 0
     ) -> Page[ConversationItem]:
         """The items of the scope's generation, of any status and age, oldest first."""
-        return await greenlet_spawn(self._sync.find_items, scope, limit=limit, offset=offset)
+        return await bridged(self._sync.find_items, scope, limit=limit, offset=offset)
 
     async def find_items_or_fail(
         self, scope: ConversationScope, *, limit: int, offset: int = 0
     ) -> Page[ConversationItem]:
-        return await greenlet_spawn(self._sync.find_items_or_fail, scope, limit=limit, offset=offset)
+        return await bridged(self._sync.find_items_or_fail, scope, limit=limit, offset=offset)
 
     async def find_notes(
         self, scope: ConversationScope, *, limit: int, offset: int = 0
     ) -> Page[ConversationNote]:
         """The live notes, by key."""
-        return await greenlet_spawn(self._sync.find_notes, scope, limit=limit, offset=offset)
+        return await bridged(self._sync.find_notes, scope, limit=limit, offset=offset)
 
     async def find_notes_or_fail(
         self, scope: ConversationScope, *, limit: int, offset: int = 0
     ) -> Page[ConversationNote]:
-        return await greenlet_spawn(self._sync.find_notes_or_fail, scope, limit=limit, offset=offset)
+        return await bridged(self._sync.find_notes_or_fail, scope, limit=limit, offset=offset)
 
     async def find_one(self, identity: ConversationIdentity) -> ConversationScope | None:
-        return await greenlet_spawn(self._sync.find_one, identity)
+        return await bridged(self._sync.find_one, identity)
 
     async def find_one_note(self, scope: ConversationScope, key: Id) -> ConversationNote | None:
-        return await greenlet_spawn(self._sync.find_one_note, scope, key)
+        return await bridged(self._sync.find_one_note, scope, key)
 
     async def find_one_note_or_fail(self, scope: ConversationScope, key: str) -> ConversationNote:
-        return await greenlet_spawn(self._sync.find_one_note_or_fail, scope, key)
+        return await bridged(self._sync.find_one_note_or_fail, scope, key)
 
     async def find_one_or_fail(self, identity: ConversationIdentity) -> ConversationScope:
-        return await greenlet_spawn(self._sync.find_one_or_fail, identity)
+        return await bridged(self._sync.find_one_or_fail, identity)
 
     async def pending_emits(self, scope: ConversationScope, run_id: Id) -> list[ConversationItem]:
         """The run's replies that were prepared and not confirmed, oldest first."""
-        return await greenlet_spawn(self._sync.pending_emits, scope, run_id)
+        return await bridged(self._sync.pending_emits, scope, run_id)
 
     async def prepare_emit(
         self,
@@ -115,7 +114,7 @@ class AsyncConversationRepository(Face[Conversations]):
 
         A retried run gets `True` again for a reply that its earlier turn left `unknown`.
         """
-        return await greenlet_spawn(
+        return await bridged(
             self._sync.prepare_emit,
             scope,
             item_id=item_id,
@@ -138,14 +137,14 @@ class AsyncConversationRepository(Face[Conversations]):
         `is_settled` is asked once for each run, with no lock or connection held. If it raises, that run's
         receipts stay, and the first such error is raised at the end.
         """
-        return await greenlet_spawn(
+        return await bridged(
             self._sync.prune, limits=limits, is_settled=blocking(is_settled), dry_run=dry_run
         )
 
     async def reset(self, identity: ConversationIdentity, *, keep_notes: bool) -> ConversationScope:
         """Starts a new generation, which recalls no earlier item. Refused during a turn."""
-        return await greenlet_spawn(self._sync.reset, identity, keep_notes=keep_notes)
+        return await bridged(self._sync.reset, identity, keep_notes=keep_notes)
 
     async def resolve(self, identity: ConversationIdentity) -> ConversationScope:
         """The chat's current scope. Creates the chat if it is new."""
-        return await greenlet_spawn(self._sync.resolve, identity)
+        return await bridged(self._sync.resolve, identity)

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from sqlalchemy.util import greenlet_spawn
-
 from chamvi_store_db.asyncio.bridge import Face
+from chamvi_store_db.greenlets import bridged
 from chamvi_store_db.limits import Id
 from chamvi_store_db.records.data import Effect
 from chamvi_store_db.repositories.effects import Effects
@@ -12,15 +11,15 @@ from chamvi_store_db.repositories.effects import Effects
 
 class AsyncEffectRepository(Face[Effects]):
     async def find_one(self, key: Id) -> Effect | None:
-        return await greenlet_spawn(self._sync.find_one, key)
+        return await bridged(self._sync.find_one, key)
 
     async def find_one_or_fail(self, key: Id) -> Effect:
-        return await greenlet_spawn(self._sync.find_one_or_fail, key)
+        return await bridged(self._sync.find_one_or_fail, key)
 
     async def insert(self, key: Id, result: Any, *, run_id: Id | None = None) -> bool:
         """The first write wins, atomically, so it can mark an intent before an outside call."""
-        return await greenlet_spawn(self._sync.insert, key, result, run_id=run_id)
+        return await bridged(self._sync.insert, key, result, run_id=run_id)
 
     async def save(self, key: Id, result: Any, *, run_id: Id | None = None) -> None:
         """The last write wins. With `run_id`, retention removes the effect with that run."""
-        return await greenlet_spawn(self._sync.save, key, result, run_id=run_id)
+        return await bridged(self._sync.save, key, result, run_id=run_id)

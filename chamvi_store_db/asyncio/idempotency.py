@@ -2,9 +2,8 @@
 
 from datetime import datetime, timedelta
 
-from sqlalchemy.util import greenlet_spawn
-
 from chamvi_store_db.asyncio.bridge import Face
+from chamvi_store_db.greenlets import bridged
 from chamvi_store_db.limits import Id
 from chamvi_store_db.records.data import (
     IdempotencyClaim,
@@ -15,8 +14,8 @@ from chamvi_store_db.repositories.idempotency import Idempotency
 class AsyncIdempotencyRepository(Face[Idempotency]):
     async def claim(self, scope: Id, key: Id, run_id: Id, ttl: timedelta) -> IdempotencyClaim:
         """The first caller creates the key. Until it expires, the others get that caller's run id."""
-        return await greenlet_spawn(self._sync.claim, scope, key, run_id, ttl)
+        return await bridged(self._sync.claim, scope, key, run_id, ttl)
 
     async def purge_expired(self, now: datetime | None = None, *, dry_run: bool = False) -> int:
         """Deletes what has expired by `now`, or by the clock, in short batches. Returns how many."""
-        return await greenlet_spawn(self._sync.purge_expired, now, dry_run=dry_run)
+        return await bridged(self._sync.purge_expired, now, dry_run=dry_run)

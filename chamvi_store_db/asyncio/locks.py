@@ -2,9 +2,8 @@
 
 from datetime import datetime, timedelta
 
-from sqlalchemy.util import greenlet_spawn
-
 from chamvi_store_db.asyncio.bridge import Face
+from chamvi_store_db.greenlets import bridged
 from chamvi_store_db.limits import Id
 from chamvi_store_db.repositories.locks import Locks
 
@@ -12,16 +11,16 @@ from chamvi_store_db.repositories.locks import Locks
 class AsyncLockRepository(Face[Locks]):
     async def acquire(self, key: Id, owner: Id, ttl: timedelta) -> bool:
         """Wins if nobody holds the lock, `owner` included."""
-        return await greenlet_spawn(self._sync.acquire, key, owner, ttl)
+        return await bridged(self._sync.acquire, key, owner, ttl)
 
     async def purge_expired(self, now: datetime | None = None, *, dry_run: bool = False) -> int:
         """Deletes what has expired by `now`, or by the clock, in short batches. Returns how many."""
-        return await greenlet_spawn(self._sync.purge_expired, now, dry_run=dry_run)
+        return await bridged(self._sync.purge_expired, now, dry_run=dry_run)
 
     async def release(self, key: Id, owner: Id) -> None:
         """Does nothing unless `owner` holds the lock."""
-        return await greenlet_spawn(self._sync.release, key, owner)
+        return await bridged(self._sync.release, key, owner)
 
     async def renew(self, key: Id, owner: Id, ttl: timedelta) -> bool:
         """Moves the expiry of `owner`'s live lock to now + `ttl`."""
-        return await greenlet_spawn(self._sync.renew, key, owner, ttl)
+        return await bridged(self._sync.renew, key, owner, ttl)

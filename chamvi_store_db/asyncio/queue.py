@@ -4,9 +4,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
-from sqlalchemy.util import greenlet_spawn
-
 from chamvi_store_db.asyncio.bridge import Face
+from chamvi_store_db.greenlets import bridged
 from chamvi_store_db.limits import Id
 from chamvi_store_db.protocols import Statuses
 from chamvi_store_db.records.conversations import ConversationBinding
@@ -30,7 +29,7 @@ from chamvi_store_db.repositories.queue import KEY_TTL, Queue
 class AsyncQueue(Face[Queue]):
     async def cancel(self, run_id: Id) -> Run:
         """Asks a live worker to stop, or ends any other unfinished run at once. Likewise its children."""
-        return await greenlet_spawn(self._sync.cancel, run_id)
+        return await bridged(self._sync.cancel, run_id)
 
     async def claim_next(
         self,
@@ -47,7 +46,7 @@ class AsyncQueue(Face[Queue]):
         Pass each returned run, as it is, to the fenced calls: its claim names this one attempt.
         `unless` is asked before each look of a wait, and ends it with no run by giving `True`.
         """
-        return await greenlet_spawn(
+        return await bridged(
             self._sync.claim_next, worker, ttl, agent=agent, limit=limit, wait=wait, unless=unless
         )
 
@@ -59,7 +58,7 @@ class AsyncQueue(Face[Queue]):
         `key` and an unset concurrency key default to the trigger's. `scope` defaults to the agent, the
         channel and the invoker, so that two senders' keys never meet.
         """
-        return await greenlet_spawn(self._sync.enqueue, run, scope=scope, key=key, ttl=ttl)
+        return await bridged(self._sync.enqueue, run, scope=scope, key=key, ttl=ttl)
 
     async def finish(
         self,
@@ -70,22 +69,22 @@ class AsyncQueue(Face[Queue]):
         error: RunError | None = None,
     ) -> Run:
         """Ends the run as completed, failed or cancelled, whether or not a cancel was requested."""
-        return await greenlet_spawn(self._sync.finish, run, status, output=output, error=error)
+        return await bridged(self._sync.finish, run, status, output=output, error=error)
 
     async def limits(self) -> dict[str, int]:
         """The limit of each agent that has one."""
-        return await greenlet_spawn(self._sync.limits)
+        return await bridged(self._sync.limits)
 
     async def pause(self, run: Run, waiting: WaitPoint) -> Run:
         """Waits for `resume`, or for the wait's expiry. A requested cancel ends the run instead.
 
         Pause before notifying anyone, and use a new approval id each time.
         """
-        return await greenlet_spawn(self._sync.pause, run, waiting)
+        return await bridged(self._sync.pause, run, waiting)
 
     async def pause_for(self, run: Run, run_ids: Collection[Id], *, timeout: timedelta | None = None) -> Run:
         """Waits until each of those runs has ended or is gone, or until the timeout, and is then due."""
-        return await greenlet_spawn(self._sync.pause_for, run, run_ids, timeout=timeout)
+        return await bridged(self._sync.pause_for, run, run_ids, timeout=timeout)
 
     async def record_progress(
         self,
@@ -97,7 +96,7 @@ class AsyncQueue(Face[Queue]):
         renew: timedelta | None = None,
     ) -> Progress:
         """Stores a run's progress, all or nothing, behind the fence. With `renew` alone it is a heartbeat."""
-        return await greenlet_spawn(
+        return await bridged(
             self._sync.record_progress, run, steps=steps, checkpoint=checkpoint, usage=usage, renew=renew
         )
 
@@ -108,23 +107,23 @@ class AsyncQueue(Face[Queue]):
 
         `error` says why, and stays in `Run.error` until the run advances or ends.
         """
-        return await greenlet_spawn(self._sync.release, run, delay=delay, error=error)
+        return await bridged(self._sync.release, run, delay=delay, error=error)
 
     async def renew(self, runs: Iterable[Run], ttl: timedelta) -> list[Progress | None]:
         """One heartbeat for many claims. Gives `None` for each run that is no longer the caller's."""
-        return await greenlet_spawn(self._sync.renew, runs, ttl)
+        return await bridged(self._sync.renew, runs, ttl)
 
     async def resume(self, run_id: Id, approval_id: Id, answer: Any) -> Run:
         """Answers exactly the approval that the run is waiting on, unless that has timed out."""
-        return await greenlet_spawn(self._sync.resume, run_id, approval_id, answer)
+        return await bridged(self._sync.resume, run_id, approval_id, answer)
 
     async def retry(self, run_id: Id) -> Run:
         """Queues a failed or cancelled run again, at the end of its key's line, with all that it stored."""
-        return await greenlet_spawn(self._sync.retry, run_id)
+        return await bridged(self._sync.retry, run_id)
 
     async def set_limit(self, agent: str, running: int | None) -> None:
         """Allows that many live claims on the agent's runs in the whole fleet. `None` removes the limit."""
-        return await greenlet_spawn(self._sync.set_limit, agent, running)
+        return await bridged(self._sync.set_limit, agent, running)
 
     async def submit(
         self,
@@ -144,7 +143,7 @@ class AsyncQueue(Face[Queue]):
         address: Id | None = None,
     ) -> IdempotencyClaim:
         """Queues a new run of the agent. While `key` lives, a repeat only gets the first run's id."""
-        return await greenlet_spawn(
+        return await bridged(
             self._sync.submit,
             agent,
             payload,
@@ -171,10 +170,10 @@ class AsyncQueue(Face[Queue]):
         labels: Mapping[str, str] | None = None,
     ) -> list[IdempotencyClaim]:
         """Queues a run for each payload, all or nothing. A key that is repeated starts one run."""
-        return await greenlet_spawn(
+        return await bridged(
             self._sync.submit_many, agent, payloads, keys=keys, priority=priority, labels=labels
         )
 
     async def wait(self, run_id: Id, *, until: Statuses = TERMINAL, timeout: timedelta | None = None) -> Run:
         """Blocks until the run has ended, or is seen in such a status. Raises the built-in `TimeoutError`."""
-        return await greenlet_spawn(self._sync.wait, run_id, until=until, timeout=timeout)
+        return await bridged(self._sync.wait, run_id, until=until, timeout=timeout)

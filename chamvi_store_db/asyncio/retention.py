@@ -2,9 +2,8 @@
 
 from datetime import datetime
 
-from sqlalchemy.util import greenlet_spawn
-
 from chamvi_store_db.asyncio.bridge import Face
+from chamvi_store_db.greenlets import bridged
 from chamvi_store_db.limits import Id
 from chamvi_store_db.records.conversations import ConversationIdentity
 from chamvi_store_db.repositories.retention import Retention
@@ -13,14 +12,14 @@ from chamvi_store_db.repositories.retention import Retention
 class AsyncRetention(Face[Retention]):
     async def delete_run(self, id: Id) -> bool:
         """Deletes a finished run, all that is its own and the keys that name it. `False` if unknown."""
-        return await greenlet_spawn(self._sync.delete_run, id)
+        return await bridged(self._sync.delete_run, id)
 
     async def erase_conversation(self, identity: ConversationIdentity) -> int:
         """Erases a chat, its identity, its runs and their children, all or nothing. Returns how many runs.
 
         An unfinished run is an `InvalidRunStateError` whose `run_id` says what to cancel.
         """
-        return await greenlet_spawn(self._sync.erase_conversation, identity)
+        return await bridged(self._sync.erase_conversation, identity)
 
     async def purge_finished(
         self, before: datetime, *, agent: str | None = None, dry_run: bool = False
@@ -29,11 +28,11 @@ class AsyncRetention(Face[Retention]):
 
         Spares a run that an unfinished run, a live idempotency key, a turn or a foreign key still needs.
         """
-        return await greenlet_spawn(self._sync.purge_finished, before, agent=agent, dry_run=dry_run)
+        return await bridged(self._sync.purge_finished, before, agent=agent, dry_run=dry_run)
 
     async def purge_streams(self, before: datetime, *, dry_run: bool = False) -> int:
         """Deletes the streams that were last written before then, in short batches. Returns how many.
 
         Spares one that belongs to an unfinished run, or whose last fenced change came from one.
         """
-        return await greenlet_spawn(self._sync.purge_streams, before, dry_run=dry_run)
+        return await bridged(self._sync.purge_streams, before, dry_run=dry_run)

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from datetime import datetime, timedelta
 from typing import Unpack
 
-from sqlalchemy.util import greenlet_spawn
-
 from chamvi_store_db.asyncio.bridge import Face
+from chamvi_store_db.greenlets import bridged
 from chamvi_store_db.limits import Id
 from chamvi_store_db.protocols import Statuses
 from chamvi_store_db.records.data import Page
@@ -17,7 +16,7 @@ from chamvi_store_db.repositories.runs import Runs
 class AsyncRunRepository(Face[Runs]):
     async def claim(self, id: Id, owner: Id, ttl: timedelta) -> bool:
         """Wins if the run has no live claim, not even by `owner`. The status plays no part."""
-        return await greenlet_spawn(self._sync.claim, id, owner, ttl)
+        return await bridged(self._sync.claim, id, owner, ttl)
 
     async def find(
         self,
@@ -34,7 +33,7 @@ class AsyncRunRepository(Face[Runs]):
         order: Order = "asc",
     ) -> Page[Run]:
         """A page by `created_at`, then id. Counting `total` visits every match; `find_after` does not."""
-        return await greenlet_spawn(
+        return await bridged(
             self._sync.find,
             agent=agent,
             status=status,
@@ -63,7 +62,7 @@ class AsyncRunRepository(Face[Runs]):
         order: Order = "asc",
     ) -> list[Run]:
         """The page that follows the run `after`, or the first page. Its cost does not grow with the table."""
-        return await greenlet_spawn(
+        return await bridged(
             self._sync.find_after,
             after,
             limit=limit,
@@ -78,10 +77,10 @@ class AsyncRunRepository(Face[Runs]):
         )
 
     async def find_one(self, id: Id) -> Run | None:
-        return await greenlet_spawn(self._sync.find_one, id)
+        return await bridged(self._sync.find_one, id)
 
     async def find_one_or_fail(self, id: Id) -> Run:
-        return await greenlet_spawn(self._sync.find_one_or_fail, id)
+        return await bridged(self._sync.find_one_or_fail, id)
 
     async def find_or_fail(
         self,
@@ -97,7 +96,7 @@ class AsyncRunRepository(Face[Runs]):
         offset: int = 0,
         order: Order = "asc",
     ) -> Page[Run]:
-        return await greenlet_spawn(
+        return await bridged(
             self._sync.find_or_fail,
             agent=agent,
             status=status,
@@ -113,11 +112,11 @@ class AsyncRunRepository(Face[Runs]):
 
     async def insert(self, run: Run) -> bool:
         """Stores every field as given. `False`, keeping the stored run, if the id exists."""
-        return await greenlet_spawn(self._sync.insert, run)
+        return await bridged(self._sync.insert, run)
 
     async def renew_claim(self, id: Id, owner: Id, ttl: timedelta) -> bool:
         """Moves the expiry of `owner`'s live claim to now + `ttl`."""
-        return await greenlet_spawn(self._sync.renew_claim, id, owner, ttl)
+        return await bridged(self._sync.renew_claim, id, owner, ttl)
 
     async def update(
         self,
@@ -132,6 +131,6 @@ class AsyncRunRepository(Face[Runs]):
 
         An owner whose claim has run out still passes `expect_owner`, until someone else claims the run.
         """
-        return await greenlet_spawn(
+        return await bridged(
             self._sync.update, id, expect_status=expect_status, expect_owner=expect_owner, **changes
         )

@@ -3,9 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from sqlalchemy.util import greenlet_spawn
-
 from chamvi_store_db.asyncio.bridge import Face
+from chamvi_store_db.greenlets import bridged
 from chamvi_store_db.limits import Id
 from chamvi_store_db.records.data import (
     Document,
@@ -16,51 +15,49 @@ from chamvi_store_db.repositories.state import State
 
 class AsyncStateRepository(Face[State]):
     async def delete(self, agent: str, key: Id) -> None:
-        return await greenlet_spawn(self._sync.delete, agent, key)
+        return await bridged(self._sync.delete, agent, key)
 
     async def delete_document(self, agent: str, collection: str, id: Id) -> None:
-        return await greenlet_spawn(self._sync.delete_document, agent, collection, id)
+        return await bridged(self._sync.delete_document, agent, collection, id)
 
     async def find(self, agent: str, *, limit: int | None = None, offset: int = 0) -> list[StateEntry]:
         """The agent's entries, by key."""
-        return await greenlet_spawn(self._sync.find, agent, limit=limit, offset=offset)
+        return await bridged(self._sync.find, agent, limit=limit, offset=offset)
 
     async def find_documents(
         self, agent: str, collection: str, *, where: Mapping[str, Any] | None = None, limit: int | None = None
     ) -> list[Document]:
         """Documents by id. `where` compares top-level fields by equality; `MISSING` asks for absence."""
-        return await greenlet_spawn(self._sync.find_documents, agent, collection, where=where, limit=limit)
+        return await bridged(self._sync.find_documents, agent, collection, where=where, limit=limit)
 
     async def find_documents_or_fail(
         self, agent: str, collection: str, *, where: Mapping[str, Any] | None = None, limit: int | None = None
     ) -> list[Document]:
-        return await greenlet_spawn(
-            self._sync.find_documents_or_fail, agent, collection, where=where, limit=limit
-        )
+        return await bridged(self._sync.find_documents_or_fail, agent, collection, where=where, limit=limit)
 
     async def find_many(self, agent: str, keys: Collection[Id]) -> dict[Any, Any]:
         """The values of those keys that are stored, in the order given, from one snapshot."""
-        return await greenlet_spawn(self._sync.find_many, agent, keys)
+        return await bridged(self._sync.find_many, agent, keys)
 
     async def find_one(self, agent: str, key: Id, default: Any = None) -> Any:
-        return await greenlet_spawn(self._sync.find_one, agent, key, default)
+        return await bridged(self._sync.find_one, agent, key, default)
 
     async def find_one_or_fail(self, agent: str, key: Id) -> Any:
-        return await greenlet_spawn(self._sync.find_one_or_fail, agent, key)
+        return await bridged(self._sync.find_one_or_fail, agent, key)
 
     async def find_or_fail(
         self, agent: str, *, limit: int | None = None, offset: int = 0
     ) -> list[StateEntry]:
-        return await greenlet_spawn(self._sync.find_or_fail, agent, limit=limit, offset=offset)
+        return await bridged(self._sync.find_or_fail, agent, limit=limit, offset=offset)
 
     async def set(self, agent: str, key: Id, value: Any) -> None:
         """Stores a value. `None` is one."""
-        return await greenlet_spawn(self._sync.set, agent, key, value)
+        return await bridged(self._sync.set, agent, key, value)
 
     async def set_many(self, agent: str, mapping: Mapping[Any, Any]) -> None:
         """Stores all the values or none."""
-        return await greenlet_spawn(self._sync.set_many, agent, mapping)
+        return await bridged(self._sync.set_many, agent, mapping)
 
     async def upsert_document(self, agent: str, collection: str, id: Id, doc: Any) -> None:
         """Stores any JSON value, replacing the whole document."""
-        return await greenlet_spawn(self._sync.upsert_document, agent, collection, id, doc)
+        return await bridged(self._sync.upsert_document, agent, collection, id, doc)

@@ -2,9 +2,8 @@
 
 from collections.abc import AsyncIterator
 
-from sqlalchemy.util import greenlet_spawn
-
 from chamvi_store_db.asyncio.bridge import Face
+from chamvi_store_db.greenlets import bridged
 from chamvi_store_db.limits import Id
 from chamvi_store_db.records.runs import Step
 from chamvi_store_db.repositories.steps import Steps
@@ -13,17 +12,17 @@ from chamvi_store_db.repositories.steps import Steps
 class AsyncStepRepository(Face[Steps]):
     async def find(self, run_id: Id) -> list[Step]:
         """The run's steps by index, then by insertion."""
-        return await greenlet_spawn(self._sync.find, run_id)
+        return await bridged(self._sync.find, run_id)
 
     async def find_or_fail(self, run_id: Id) -> list[Step]:
-        return await greenlet_spawn(self._sync.find_or_fail, run_id)
+        return await bridged(self._sync.find_or_fail, run_id)
 
     async def follow(self, run_id: Id, *, after: int = 0) -> AsyncIterator[Step]:
         """The run's steps in the order stored, less the first `after`, then each new one until it ends."""
         items = self._sync.follow(run_id, after=after)
-        while (item := await greenlet_spawn(next, items, None)) is not None:
+        while (item := await bridged(next, items, None)) is not None:
             yield item
 
     async def insert(self, step: Step) -> None:
         """Appends a step, unless the run has one with its key. Equal indexes and gaps are allowed."""
-        return await greenlet_spawn(self._sync.insert, step)
+        return await bridged(self._sync.insert, step)

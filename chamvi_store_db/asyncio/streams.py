@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
-from sqlalchemy.util import greenlet_spawn
-
 from chamvi_store_db.asyncio.bridge import Face
+from chamvi_store_db.greenlets import bridged
 from chamvi_store_db.limits import Id
 from chamvi_store_db.records.runs import Order, Run
 from chamvi_store_db.records.streams import KeyRange, Stream, StreamEntry
@@ -26,13 +25,11 @@ class AsyncStreams(Face[Streams]):
 
         `False`, with nothing stored, if `once` was used before.
         """
-        return await greenlet_spawn(
-            self._sync.append, stream, items, tag=tag, fence=fence, once=once, run_id=run_id
-        )
+        return await bridged(self._sync.append, stream, items, tag=tag, fence=fence, once=once, run_id=run_id)
 
     async def delete(self, stream: Id, *, fence: Run | None = None, once: Id | None = None) -> bool:
         """Deletes the stream with all its entries. `False` if it is unknown, or `once` was used before."""
-        return await greenlet_spawn(self._sync.delete, stream, fence=fence, once=once)
+        return await bridged(self._sync.delete, stream, fence=fence, once=once)
 
     async def find(
         self,
@@ -49,7 +46,7 @@ class AsyncStreams(Face[Streams]):
 
         `order="desc", limit=n` gives the latest n, newest first. With `data=False`, each `data` is empty.
         """
-        return await greenlet_spawn(
+        return await bridged(
             self._sync.find,
             stream,
             prefix=prefix,
@@ -64,23 +61,23 @@ class AsyncStreams(Face[Streams]):
         self, stream: Id, ranges: Iterable[KeyRange], *, order: Order = "asc", data: bool = True
     ) -> list[list[StreamEntry]]:
         """What `find` gives for each range, all as of one moment."""
-        return await greenlet_spawn(self._sync.find_ranges, stream, ranges, order=order, data=data)
+        return await bridged(self._sync.find_ranges, stream, ranges, order=order, data=data)
 
     async def find_streams(
         self, *, prefix: str = "", after: str | None = None, limit: int | None = None
     ) -> list[Stream]:
         """The streams by id. For the next page, give the last id as `after`."""
-        return await greenlet_spawn(self._sync.find_streams, prefix=prefix, after=after, limit=limit)
+        return await bridged(self._sync.find_streams, prefix=prefix, after=after, limit=limit)
 
     async def lock(self, stream: Id) -> bool:
         """In a transaction, holds off every other change to the stream until the end. `False` if unknown."""
-        return await greenlet_spawn(self._sync.lock, stream)
+        return await bridged(self._sync.lock, stream)
 
     async def pop(
         self, stream: Id, *, fence: Run | None = None, once: Id | None = None
     ) -> StreamEntry | None:
         """Removes the entry with the last key, and gives it. A repeat of `once` gives the same again."""
-        return await greenlet_spawn(self._sync.pop, stream, fence=fence, once=once)
+        return await bridged(self._sync.pop, stream, fence=fence, once=once)
 
     async def write(
         self,
@@ -99,7 +96,7 @@ class AsyncStreams(Face[Streams]):
         `requires` gives the tag that each of some keys must have, or `None` for a key that must not exist.
         The result is `False`, with nothing changed, if one of them differs or `once` was used before.
         """
-        return await greenlet_spawn(
+        return await bridged(
             self._sync.write,
             stream,
             entries,

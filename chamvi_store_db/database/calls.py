@@ -53,7 +53,7 @@ def locked_runs(many: bool, where: list[Sql], *columns: Sql) -> CTE:
 def row_of(table: Table, runs: FromClause) -> Sql:
     """Joins an UPDATE to the row that each of `locked_runs` has in the table.
 
-    A join on the id could be planned, while the table is small, as a scan of its whole index.
+    It looks each row up, since a plain join could be planned, while the table is small, as a scan of it.
     """
     key: Sql = next(iter(table.primary_key))
     if not number(runs):

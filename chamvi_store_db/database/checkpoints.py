@@ -1,8 +1,9 @@
 """`checkpoints` on PostgreSQL: a head row, and a child row for the messages that each save added."""
 
 from operator import itemgetter
-from typing import Any, Final, NamedTuple, cast
+from typing import Any, Final, cast
 
+from msgspec import Struct
 from sqlalchemy import CTE, delete, literal, null, select, union_all, update
 from sqlalchemy.dialects.postgresql import insert
 
@@ -35,7 +36,7 @@ _GAP: Final = ("kept", "skipped")
 _REPLACED: Final = [column.name for column in CHECKPOINTS.c if column.name not in ("run_id", "epoch", *_GAP)]
 
 
-class SaveShape(NamedTuple):
+class SaveShape(Struct, frozen=True):
     appends: bool
     has_messages: bool
     bound: bool
@@ -45,18 +46,18 @@ class SaveShape(NamedTuple):
 
 def bind_checkpoint(row: CheckpointRow, delta: Delta, values: dict[str, object]) -> SaveShape:
     """Adds the checkpoint to `values`, and gives its shape for `save_checkpoint`."""
-    values |= row
     head, base, dropped = delta.hint.head, delta.base, delta.dropped
-    values.update(message_count=head.message_count, size=head.size, digest=head.digest)
-    values.update(messages=delta.messages, position=base.message_count - dropped if base else 0)
+    values |= row
+    values["message_count"], values["size"], values["digest"] = head.message_count, head.size, head.digest
+    values["messages"], values["position"] = delta.messages, base.message_count - dropped if base else 0
     if base:
-        values.update(base_index=base.step_index, base_digest=base.digest)
+        values["base_index"], values["base_digest"] = base.step_index, base.digest
         if dropped:
             values.update(
                 kept=head.kept, skipped=head.skipped, base_kept=base.kept, base_skipped=base.skipped
             )
     return SaveShape(
-        base is not None, delta.messages != "[]", bool(row["conversation_scope_id"]), dropped > 0
+        base is not None, delta.messages != b"[]", bool(row["conversation_scope_id"]), dropped > 0
     )
 
 
@@ -121,7 +122,9 @@ def _get() -> Any:
 
 _GET = read(_get)
 _HEAD = read(
-    lambda: select(*(CHECKPOINTS.c[name] for name in Head._fields)).where(*matches(CHECKPOINTS, "run_id"))
+    lambda: select(*(CHECKPOINTS.c[name] for name in Head.__struct_fields__)).where(
+        *matches(CHECKPOINTS, "run_id")
+    )
 )
 _SCOPE = read(known_scope)
 
@@ -135,7 +138,7 @@ class DatabaseCheckpointTable(CheckpointTable):
         if not found:
             return None
         first = dict(zip(_GET.template[1], found[0], strict=True))
-        head = Head(**{name: first[name] for name in Head._fields})
+        head = Head(**{name: first[name] for name in Head.__struct_fields__})
         chunks = [row[1] for row in found[1:]]
         return StoredCheckpoint(cast(CheckpointRow, first), head, chunks, first["epoch"])
 

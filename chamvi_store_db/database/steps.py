@@ -1,6 +1,7 @@
 """`steps` on PostgreSQL."""
 
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import Any, Final
 
 from sqlalchemy import FromClause, Select, func, literal, or_, select, true, tuple_, union_all
@@ -32,7 +33,8 @@ from chamvi_store_db.rows.steps import StepRow
 _COLUMNS: Final = [column for column in STEPS.c if column.name not in ("seq", "run_id")]
 # Up to this many steps go as plain parameters, which are much cheaper to send than arrays.
 FEW_STEPS: Final = 8
-_NAMES: Final = [[(column.name, f"step{n}_{column.name}") for column in _COLUMNS] for n in range(FEW_STEPS)]
+_NAMES: Final = [[f"step{n}_{column.name}" for column in _COLUMNS] for n in range(FEW_STEPS)]
+_values_of: Final = itemgetter(*(column.name for column in _COLUMNS))
 
 
 def bind_steps(steps: Sequence[Mapping[str, object]], params: dict[str, object]) -> int:
@@ -41,8 +43,7 @@ def bind_steps(steps: Sequence[Mapping[str, object]], params: dict[str, object])
         params |= {f"step_{column.name}": [step[column.name] for step in steps] for column in _COLUMNS}
         return FEW_STEPS + 1
     for step, names in zip(steps, _NAMES, strict=False):
-        for key, name in names:
-            params[name] = step[key]
+        params.update(zip(names, _values_of(step), strict=False))
     return len(steps)
 
 
@@ -54,7 +55,12 @@ def insert_steps(shape: int, runs: FromClause, has_keys: bool) -> Any:
         steps = arrays.table_valued(*(column.name for column in _COLUMNS)).render_derived("step")
     else:
         rows = [
-            select(*(param(STEPS.c[column], name).label(column) for column, name in names))
+            select(
+                *(
+                    param(column, name).label(column.name)
+                    for column, name in zip(_COLUMNS, names, strict=True)
+                )
+            )
             for names in _NAMES[:shape]
         ]
         steps = union_all(*rows).lateral("step")

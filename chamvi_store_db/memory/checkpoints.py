@@ -34,7 +34,7 @@ class MemoryCheckpointTable(HoldsData, CheckpointTable):
             return Written.REFUSED
         if stored and stored.head.step_index > row["step_index"]:
             return Written.IGNORED
-        chunks = [*(stored.chunks if stored and delta.base else ()), delta.messages.encode()]
+        chunks = [*(stored.chunks if stored and delta.base else ()), delta.messages]
         epoch = 0 if stored is None else stored.epoch + (delta.base is None)
         self._data.checkpoints[run_id] = StoredCheckpoint(row, delta.hint.head, chunks, epoch)
         return Written.SAVED

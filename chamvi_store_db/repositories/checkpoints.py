@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from typing import Any, Final, NamedTuple
 
+from msgspec.structs import replace
+
 from chamvi_store_db import limits, values
 from chamvi_store_db.errors import ChamviError, InvalidRunStateError, RunNotFoundError, invalid, quoted
 from chamvi_store_db.limits import Id
@@ -61,7 +63,7 @@ class CheckpointWriter:
     def deltas(self, row: CheckpointRow, checkpoint: Checkpoint | CheckpointAppend) -> Iterator[Delta]:
         """The ways to store the messages, cheapest first. Offer each to the backend until it takes one."""
         run_id, step_index, messages = row["run_id"], row["step_index"], checkpoint.messages
-        if not isinstance(messages, list | tuple):
+        if not isinstance(messages, (list, tuple)):
             raise invalid("messages", f"must be a list, not {type(messages).__name__}")
         if isinstance(checkpoint, CheckpointAppend):
             after = limits.integer(checkpoint.after, "after", least=1)
@@ -139,7 +141,7 @@ class Checkpoints(Repository, CheckpointRepository):
         if hint is None or hint.head != head:
             hint = Hint(head)
         if epoch and not hint.chunks:
-            hint = hint._replace(chunks=tuple(chunks))
+            hint = replace(hint, chunks=tuple(chunks))
         self._hints.put(row["run_id"], hint)
         return to_checkpoint(row, chunks, slice(head.kept, head.kept + head.skipped))
 

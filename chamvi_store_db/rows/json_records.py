@@ -15,7 +15,7 @@ import msgspec
 
 from chamvi_store_db import limits, values
 from chamvi_store_db.errors import invalid
-from chamvi_store_db.records.runs import Trigger, Usage
+from chamvi_store_db.records.runs import Trigger, TriggerParent, Usage
 from chamvi_store_db.rows.building import builder
 
 T = TypeVar("T")
@@ -52,20 +52,37 @@ def encode_trigger(trigger: Any, field: str) -> str:
     return f'{head[:-1]},"payload":{values.encode(trigger.payload, f"{field}.payload")}}}'
 
 
-def trigger_series(first: values.Text) -> Callable[[str, str | None, object, str], str]:
-    """Encodes triggers that differ from a stored one only in their id (a UUID), key and payload."""
-    shared = {name: value for name, value in values.decode(first).items() if name not in ("id", "payload")}
-    middle = values.encode(shared, "trigger")[1:-1]
+class _Submitted(msgspec.Struct, rename="camel", omit_defaults=True, kw_only=True):
+    """The stored form of a `Trigger` that `submit` makes."""
 
-    def encoded(id: str, key: str | None, payload: object, field: str) -> str:
-        keyed = "" if key is None else f',"idempotencyKey":{values.encode(key, field)}'
-        return f'{{"id":"{id}",{middle}{keyed},"payload":{values.encode(payload, f"{field}.payload")}}}'
+    id: str
+    agent: str
+    trigger: str
+    channel: str
+    received_at: datetime
+    idempotency_key: str | None = None
+    concurrency_key: str | None = None
+    address: str | None = None
+    parent: dict[str, Any] | None = None
+    traceparent: str | None = None
+    payload: msgspec.Raw
 
-    return encoded
+
+def encode_submitted(payload: object, field: str, parent: TriggerParent | None, **checked: Any) -> bytes:
+    """A quicker `encode_trigger`, for a trigger whose other fields are checked already."""
+    text = msgspec.Raw(values.encode_bytes(payload, field))
+    origin = None if parent is None else _write(TriggerParent, parent, "parent")
+    return values.dump(_Submitted(trigger="submit", channel="queue", parent=origin, payload=text, **checked))
 
 
 def decode(text: values.Text, kind: type[T]) -> T:
     return _reader(kind)(values.decode(text))  # type: ignore[arg-type,no-any-return]
+
+
+@functools.lru_cache(64)
+def decode_usage(text: values.Text) -> Usage:
+    """Most runs that are read have none yet."""
+    return decode(text, Usage)
 
 
 def decode_optional(text: values.Text | None, kind: type[T]) -> T | None:

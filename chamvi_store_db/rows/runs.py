@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from datetime import datetime
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, Final, Literal, TypedDict, cast
 
 from chamvi_store_db import limits, values
@@ -190,6 +190,9 @@ GIVEN_COLUMNS: Final = (
 """Those of `run_row`. The others start at their defaults."""
 _UNSET: Final[dict[str, Any]] = dict.fromkeys(GIVEN_COLUMNS)
 _fields_of: Final = attrgetter(*_RUN_FIELDS)
+_optional: Final = itemgetter(
+    *"output error waiting taint claim_owner answer labels started_at finished_at available_at".split()  # noqa: SIM905
+)
 _build_run: Final = builder(Run)
 
 
@@ -213,18 +216,21 @@ def run_columns(fields: Mapping[str, Any]) -> RunColumns:
 
 def run_row(run: Run, now: datetime) -> RunRow:
     limits.instance(run, Run, "run")
-    return new_row(run.id, dict(zip(_RUN_FIELDS, _fields_of(run), strict=True)), now)
+    fields = zip(_RUN_FIELDS, _fields_of(run), strict=True)
+    columns = run_columns(
+        {field: value for field, value in fields if value is not None or field in _REQUIRED}
+    )
+    return new_row(limits.identifier(run.id, "id", limits.ID), columns, now)
 
 
-def new_row(id: object, fields: Mapping[str, Any], now: datetime) -> RunRow:
-    """The row of a run with those fields. The others are unset."""
-    given = {field: value for field, value in fields.items() if value is not None or field in _REQUIRED}
-    row: Any = _UNSET | run_columns(given)
-    row["id"] = limits.identifier(id, "id", limits.ID)
+def new_row(id: str, columns: RunColumns, now: datetime) -> RunRow:
+    """The row of a run with those columns. The others are unset."""
+    row: Any = _UNSET | columns
+    row["id"] = id
     row["ready_at"] = min(row["created_at"], now)
     row["key_place"] = joining_place(row, now)
     row["claim_floor"] = row["claim_expires_at"]
-    return cast(RunRow, row)
+    return row  # type: ignore[no-any-return]
 
 
 def joining_place(run: RunColumns, now: datetime) -> Literal["behind", "later"] | None:
@@ -243,33 +249,35 @@ def _to_binding(row: Mapping[str, Any]) -> ConversationBinding:
 
 
 def to_run(row: RunRow) -> Run:
-    owner = row["claim_owner"]
-    return _build_run(
-        id=row["id"],
-        agent=row["agent"],
-        status=_STATUS[row["status"]],
-        trigger=json_records.decode(row["trigger"], Trigger),
-        usage=json_records.decode(row["usage"], Usage),
-        created_at=utc(row["created_at"]),
-        updated_at=utc(row["updated_at"]),
-        concurrency_key=row["concurrency_key"],
-        address=row["thread"],
-        output=values.decode_optional(row["output"]),
-        error=json_records.decode_optional(row["error"], RunError),
-        waiting=json_records.decode_optional(row["waiting"], WaitPoint),
-        taint=json_records.decode_optional(row["taint"], Taint),
-        claim=None if owner is None else Claim(owner, utc(row["claim_expires_at"])),
-        cancel_requested=row["cancel_requested"],
-        conversation=_to_binding(row) if row["conversation_scope_id"] else None,
-        started_at=utc(row["started_at"]),
-        finished_at=utc(row["finished_at"]),
-        available_at=utc(row["available_at"]),
-        answer=values.decode_optional(row["answer"]),
-        attempts=row["attempts"],
-        priority=row["priority"],
-        retries=row["retries"],
-        lost_claims=row["lost_claims"],
-        labels=values.decode_optional(row["labels"]),
+    output, error, waiting, taint, owner, answer, labels, started_at, finished_at, available_at = _optional(
+        row
+    )
+    return _build_run(  # by position, which is quicker, in the order of the fields of `Run`
+        row["id"],
+        row["agent"],
+        _STATUS[row["status"]],
+        json_records.decode(row["trigger"], Trigger),
+        json_records.decode_usage(row["usage"]),
+        utc(row["created_at"]),
+        utc(row["updated_at"]),
+        row["concurrency_key"],
+        row["thread"],
+        output and values.decode(output),
+        error and json_records.decode(error, RunError),
+        waiting and json_records.decode(waiting, WaitPoint),
+        taint and json_records.decode(taint, Taint),
+        None if owner is None else Claim(owner, utc(row["claim_expires_at"])),
+        row["cancel_requested"],
+        _to_binding(row) if row["conversation_scope_id"] else None,
+        started_at and utc(started_at),
+        finished_at and utc(finished_at),
+        available_at and utc(available_at),
+        answer and values.decode(answer),
+        row["attempts"],
+        row["priority"],
+        labels and values.decode(labels),
+        row["retries"],
+        row["lost_claims"],
     )
 
 

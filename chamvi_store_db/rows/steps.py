@@ -21,29 +21,37 @@ class StepRow(TypedDict):
     step_index: int
     kind: StepKind
     name: str | None
-    input: values.Text | None
-    output: values.Text | None
-    error: values.Text | None
+    input: bytes | None
+    output: bytes | None
+    error: bytes | None
     started_at: datetime
     finished_at: datetime
     usage: values.Text | None
     key: str | None
 
 
-def step_row(step: Step, path: str = "") -> StepRow:
-    limits.instance(step, Step, path[:-1] or "step")
+def step_row(step: Step) -> StepRow:
+    limits.instance(step, Step, "step")
+    name, given, made, error, usage, key = (
+        step.name,
+        step.input,
+        step.output,
+        step.error,
+        step.usage,
+        step.key,
+    )
     return {
-        "run_id": limits.identifier(step.run_id, f"{path}run_id", limits.ID),
-        "step_index": limits.integer(step.index, f"{path}index"),
-        "kind": limits.choice(step.kind, f"{path}kind", ("llm", "tool", "wait")),
-        "name": limits.optional_text(step.name, f"{path}name", limits.NAME),
-        "input": values.encode_optional(step.input, f"{path}input"),
-        "output": values.encode_optional(step.output, f"{path}output"),
-        "error": values.encode_optional(step.error, f"{path}error"),
-        "started_at": limits.moment(step.started_at, f"{path}started_at"),
-        "finished_at": limits.moment(step.finished_at, f"{path}finished_at"),
-        "usage": None if step.usage is None else json_records.encode(step.usage, Usage, f"{path}usage"),
-        "key": limits.optional_identifier(step.key, f"{path}key", limits.NAME),
+        "run_id": limits.identifier(step.run_id, "run_id", limits.ID),
+        "step_index": limits.integer(step.index, "index"),
+        "kind": limits.choice(step.kind, "kind", ("llm", "tool", "wait")),
+        "name": None if name is None else limits.text(name, "name", limits.NAME),
+        "input": None if given is None else values.encode_bytes(given, "input"),
+        "output": None if made is None else values.encode_bytes(made, "output"),
+        "error": None if error is None else values.encode_bytes(error, "error"),
+        "started_at": limits.moment(step.started_at, "started_at"),
+        "finished_at": limits.moment(step.finished_at, "finished_at"),
+        "usage": None if usage is None else json_records.encode(usage, Usage, "usage"),
+        "key": None if key is None else limits.identifier(key, "key", limits.NAME),
     }
 
 

@@ -8,7 +8,10 @@ it is replaced. So a load reads at most twice its size, and a run writes about t
 """
 
 import hashlib
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from chamvi_store_db import limits, values
 from chamvi_store_db.errors import invalid
@@ -19,7 +22,7 @@ _MOST_CHUNKS: Final = 1000
 """A hint lets go of more than these, since carrying them would slow each append."""
 
 
-class Head(NamedTuple):
+class Head(Struct):
     """Describes the messages as one JSON array without its closing bracket, which an append extends."""
 
     step_index: int
@@ -31,7 +34,7 @@ class Head(NamedTuple):
     """So many stored messages, after the first `kept`, have slid out."""
 
 
-class Hint(NamedTuple):
+class Hint(Struct):
     """What this process last saved or loaded. Only a save gives it `hasher` and `messages`."""
 
     head: Head
@@ -44,11 +47,11 @@ class Hint(NamedTuple):
         return (*self.chunks, tail) if 0 < len(self.chunks) < _MOST_CHUNKS else ()
 
 
-class Delta(NamedTuple):
+class Delta(Struct):
     """One way to store a transcript: `messages` go after `base`, or replace everything if it is `None`."""
 
     base: Head | None
-    messages: str
+    messages: bytes
     hint: Hint
 
     @property
@@ -59,7 +62,7 @@ class Delta(NamedTuple):
 
 def extend(hint: Hint, step_index: int, messages: list[Any]) -> Delta | None:
     """The append that needs only the new messages encoded, if the earlier ones are those last saved."""
-    last_index, count = hint.head[:2]
+    last_index, count = hint.head.step_index, hint.head.message_count
     if not (hint.messages and count and step_index >= last_index and hint.messages.starts(messages, count)):
         return None
     # If this is not saved, the old hint remembers more messages than its head has, and so matches none.
@@ -82,7 +85,7 @@ def append(
     if size >= limits.VALUE_BYTES:
         raise invalid("messages", values.TOO_LARGE)
     head = Head(step_index, base.message_count + count, size, hasher.digest(), base.kept, base.skipped)
-    return Delta(base, tail.decode(), Hint(head, hasher, remembered, hint.chunks_with(tail)))
+    return Delta(base, tail, Hint(head, hasher, remembered, hint.chunks_with(tail)))
 
 
 class Encoded:
@@ -98,9 +101,7 @@ class Encoded:
         self._hint = Hint(head, hasher, remembered)
 
     def replacement(self, *, may_slide: bool) -> Delta:
-        return Delta(
-            None, self._text.decode(), self._hint._replace(chunks=(self._text,) if may_slide else ())
-        )
+        return Delta(None, self._text, replace(self._hint, chunks=(self._text,) if may_slide else ()))
 
     def after(self, stored: Hint) -> Delta | None:
         """The append that turns what is stored into this transcript, if there is one."""
@@ -119,7 +120,5 @@ class Encoded:
         return ends_there and hashlib.sha256(self._body[: base.size]).digest() == base.digest
 
     def _append(self, stored: Hint, kept: int, skipped: int, tail: bytes) -> Delta:
-        head = self._hint.head._replace(kept=kept, skipped=skipped)
-        return Delta(
-            stored.head, tail.decode(), self._hint._replace(head=head, chunks=stored.chunks_with(tail))
-        )
+        head = replace(self._hint.head, kept=kept, skipped=skipped)
+        return Delta(stored.head, tail, replace(self._hint, head=head, chunks=stored.chunks_with(tail)))

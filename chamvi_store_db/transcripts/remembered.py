@@ -176,10 +176,10 @@ class Remembered:
         containers.append(value)
         held += copy.values()
         for key, child in copy.items():
-            if type(key) not in SCALARS and self._copy(key, levels - 1) is not key:
+            if type(key) is not str and self._copy(key, levels - 1) is not key:
                 raise _UntrackableError
-            if type(child) not in SCALARS:
-                copy[key] = self._copy(child, levels - 1)
+            if (kind := type(child)) not in SCALARS:
+                copy[key] = (self._copy_dict if kind is dict else self._copy)(child, levels - 1)
         return copy
 
     def _copy_buffer(self, value: Any) -> Any:

@@ -41,7 +41,7 @@ LAYERS = [
     "values",
     "records",
     "limits clock concurrency",
-    "errors",
+    "errors greenlets",
 ]
 DEPTH = {part: depth for depth, line in enumerate(LAYERS) for part in line.split()}
 

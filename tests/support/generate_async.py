@@ -30,7 +30,7 @@ IMPORTS = """
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping
 from datetime import datetime, timedelta
 from typing import Any, Unpack
-from sqlalchemy.util import greenlet_spawn
+from chamvi_store_db.greenlets import bridged
 from chamvi_store_db.asyncio.bridge import Face, blocking
 from chamvi_store_db.limits import Id
 from chamvi_store_db.repositories.queue import KEY_TTL
@@ -60,12 +60,12 @@ def awaitable(method: Any) -> str:
     call = ", ".join([f"self._sync.{node.name}", *passed]).replace("=is_settled", "=blocking(is_settled)")
     parameters = ast.unparse(signature).replace("[[str], bool]", "[[str], bool | Awaitable[bool]]")
     docstring = f'"""{method.__doc__}"""' if method.__doc__ else ""
-    returns, body = ast.unparse(node.returns or ast.Constant(None)), f"return await greenlet_spawn({call})"
+    returns, body = ast.unparse(node.returns or ast.Constant(None)), f"return await bridged({call})"
     if inspect.isgeneratorfunction(method):
         returns = f"Async{returns}"
         body = (
             f"items = {call.replace(', ', '(', 1)})\n"
-            "        while (item := await greenlet_spawn(next, items, None)) is not None:\n"
+            "        while (item := await bridged(next, items, None)) is not None:\n"
             "            yield item"
         )
     lines = filter(None, [docstring, body])

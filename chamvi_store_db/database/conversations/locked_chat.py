@@ -6,7 +6,7 @@ from typing import Any, Final, Literal, TypeVar
 
 from chamvi_store_db import limits
 from chamvi_store_db.database.conversations import recall, statements
-from chamvi_store_db.database.execution.connection import Tuples
+from chamvi_store_db.database.execution.commands import Tuples
 from chamvi_store_db.database.execution.executor import Executor
 from chamvi_store_db.database.execution.statements import Statement
 from chamvi_store_db.repositories.conversations.locked_chat import (

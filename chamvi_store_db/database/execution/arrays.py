@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable, Sequence
+from types import NoneType
 from typing import Any, Final
 
 from psycopg import postgres
@@ -35,30 +36,34 @@ def _as_bytes(value: Any) -> Any:
     return dump([value], [PyFormat.TEXT])[0] if isinstance(value, list) else value
 
 
-def _packer(kind: str, convert: Callable[[Any], Any] | None = None) -> Packer:
+def _packer(kind: str, *, is_text: bool = False) -> Packer:
+    """Its loops are all in C, unless the list mixes nulls or types."""
     oid = postgres.types[kind].oid
-    convert = convert or ADAPTERS.get_dumper_by_oid(oid, Format.BINARY)(object).dump
+    convert: Callable[[Any], Any] = (
+        _as_bytes if is_text else ADAPTERS.get_dumper_by_oid(oid, Format.BINARY)(object).dump
+    )
 
     def pack(values: Sequence[Any]) -> bytes:
-        count = len(values)
-        if not count or (values[0] is None and values.count(None) == count):
-            return _header(1, 1, oid, count, 1) + _NULL * count
-        parts = [_header(1, 1, oid, count, 1)]
-        for value in values:
-            if value is None:
-                parts.append(_NULL)
-            else:
-                data: Any = convert(value)
-                parts += _length(len(data)), data
+        count, kinds = len(values), set(map(type, values))
+        parts: list[Any] = [_header(1, 1, oid, count, 1), *[_NULL, b""] * count]
+        if NoneType not in kinds:
+            data = (
+                values if kinds == {bytes} else list(map(str.encode if kinds == {str} else convert, values))
+            )
+            parts[1::2], parts[2::2] = map(_length, map(len, data)), data
+        elif len(kinds) > 1:
+            for index, value in enumerate(values):
+                if value is not None:
+                    parts[2 * index + 1 : 2 * index + 3] = _length(len(item := convert(value))), item
         return b"".join(parts)
 
     return pack
 
 
 PACKERS: Final[dict[str, Packer]] = {
-    "TEXT[]": _packer("text", _as_bytes),
-    "JSON[]": _packer("json", _as_bytes),
-    "BYTEA[]": _packer("bytea", _as_bytes),
+    "TEXT[]": _packer("text", is_text=True),
+    "JSON[]": _packer("json", is_text=True),
+    "BYTEA[]": _packer("bytea", is_text=True),
     "BOOLEAN[]": _packer("bool"),
     "SMALLINT[]": _packer("int2"),
     "INTEGER[]": _packer("int4"),

@@ -1,18 +1,22 @@
 """Group commit: calls of one kind that wait at the same moment go out as one statement.
 
-There is no timer. A batch is what arrived in one turn of the event loop, or while its kind's lanes were busy.
-Its statement serves only the calls that it can serve at once. Each of the others is then made alone.
+There is no timer. A batch goes when it is full, when it holds its share of the callers, or when no more are
+coming. So a crowd takes turns in groups: while the server stores one, this process prepares the next.
+
+A batch's statement serves only the calls that it can serve at once. Each of the others is then made alone.
 """
 
+import os
 import threading
 from collections.abc import Callable, Hashable, Mapping
+from operator import length_hint
 from time import monotonic
 from typing import Any, Final, TypeVar
 
 from sqlalchemy.exc import DBAPIError
 
 from chamvi_store_db.concurrency import Signal, let_others_run, place, run_detached
-from chamvi_store_db.database.execution import listeners
+from chamvi_store_db.database.execution import internals, listeners
 from chamvi_store_db.database.execution.commands import ONE_WRITE, Afterwards
 from chamvi_store_db.database.execution.connection import Terms
 from chamvi_store_db.database.execution.patience import shielded
@@ -20,9 +24,12 @@ from chamvi_store_db.database.execution.patience import shielded
 T = TypeVar("T")
 
 _LEAST_CALLS: Final = 2
-MOST_CALLS: Final = 64
+MOST_CALLS: Final = int(os.environ.get("MOST", 64))
 _MOST_BYTES: Final = 512_000
-_LANES: Final = 3
+_LANES: Final = int(os.environ.get("LANES", 3))
+K = float(os.environ.get("K", 1))
+MIN = int(os.environ.get("MIN", 4))
+W = int(os.environ.get("W", 3))
 _STALLED: Final = 0.02
 """The seconds after which a statement, which may be waiting for a lock, gives up its lane."""
 
@@ -30,19 +37,19 @@ _STALLED: Final = 0.02
 class Call(Signal):
     """What one caller asks of a batch, and is then told."""
 
+    is_withdrawn = is_sent = is_over = False
+    rows: list[Any] | None = None
+    """`None` if the batch did not serve it."""
+    error: BaseException | None = None
+
     def __init__(
         self, params: Mapping[str, Any], subjects: tuple[Hashable, ...], then: Afterwards | None = None
     ) -> None:
-        super().__init__()
         self.params = params
         self.subjects = subjects
         """The ids and keys that it writes, which no other call of its batch may."""
         self.then = then
-        self.size = sum([len(value) for value in params.values() if type(value) in (str, bytes)])
-        self.is_withdrawn = self.is_sent = self.is_over = False
-        self.rows: list[Any] | None = None
-        """`None` if the batch did not serve it."""
-        self.error: BaseException | None = None
+        self.size = sum(map(length_hint, filter(None, params.values())))
 
 
 Send = Callable[[list[Call]], None]
@@ -56,56 +63,75 @@ def still_wanted(calls: list[Call]) -> list[Call]:
 
 
 class _Batch:
-    def __init__(self, leader: Call) -> None:
-        self.calls = [leader]
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        """The first is its leader, who sends it unless a later one does."""
         self.repeats: list[Call] = []
         """Those that share a subject with one of the calls, and so come after them."""
-        self.subjects = set(leader.subjects)
-        self.size = leader.size
+        self.subjects: set[Hashable] = set()
+        self.size = 0
+        self.lane: float | None = None
+        """When it was sent."""
 
 
 class _Line:
-    """The batches of one kind: one that is gathering, and the starting times of those under way."""
+    """The callers of one kind, the batch that is gathering, and the starting times of those under way."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
+        self.callers: set[Call] = set()
         self.gathering: _Batch | None = None
         self.lanes: list[float] = []
 
-    def join(self, call: Call) -> _Batch:
+    def join(self, call: Call) -> tuple[_Batch, bool]:
+        """The call's batch, and whether the caller must send it now."""
         with self.lock:
+            self.callers.add(call)
             if (batch := self.gathering) is None:
-                batch = self.gathering = _Batch(call)
+                batch = self.gathering = _Batch()
             elif not batch.subjects.isdisjoint(call.subjects):
                 batch.repeats.append(call)
-            else:
-                batch.calls.append(call)
-                batch.subjects.update(call.subjects)
-                batch.size += call.size
-                if len(batch.calls) == MOST_CALLS or batch.size >= _MOST_BYTES:
-                    self.gathering = None
-                    batch.calls[0].set()
-            return batch
+                return batch, False
+            batch.calls.append(call)
+            batch.subjects.update(call.subjects)
+            batch.size += call.size
+            count = len(batch.calls)
+            has_share = (
+                count >= MIN and 0 < len(self.callers) - count <= K * count and len(self.lanes) < _LANES
+            )
+            return batch, (has_share or count == MOST_CALLS or batch.size >= _MOST_BYTES) and self._close(
+                batch
+            )
 
-    def gather(self, batch: _Batch) -> float:
-        """Waits until the batch is full or a lane is free, and takes that lane."""
-        try:
-            let_others_run()
-            while self.gathering is batch and len(latest := self.lanes[-_LANES:]) == _LANES:
-                if (left := latest[0] + _STALLED - monotonic()) <= 0:
-                    break
-                batch.calls[0].wait(left)
-        finally:
-            with self.lock:
-                if self.gathering is batch:
-                    self.gathering = None
-        self.lanes.append(lane := monotonic())
-        return lane
+    def gather(self, batch: _Batch) -> bool:
+        """Waits until a lane is free. `False` if another caller has sent the batch by then."""
+        let_others_run()
+        while self.gathering is batch and len(latest := self.lanes[-W:]) == W:
+            if (left := latest[0] + _STALLED - monotonic()) <= 0:
+                break
+            batch.calls[0].wait(left)
+        return self.take(batch)
 
-    def leave(self, lane: float) -> None:
-        self.lanes.remove(lane)
-        if batch := self.gathering:
-            batch.calls[0].set()
+    def take(self, batch: _Batch) -> bool:
+        with self.lock:
+            return self.gathering is batch and self._close(batch)
+
+    def end(self, batch: _Batch) -> None:
+        assert batch.lane is not None
+        with self.lock:
+            self.lanes.remove(batch.lane)
+            following = self.gathering
+        if following and len(self.lanes) < W:
+            following.calls[0].set()
+        for call in (*batch.calls, *batch.repeats):
+            call.is_over = True
+            call.set()
+
+    def _close(self, batch: _Batch) -> bool:
+        self.gathering = None
+        batch.lane = monotonic()
+        self.lanes.append(batch.lane)
+        return True
 
 
 class Batches:
@@ -119,60 +145,51 @@ class Batches:
             return alone()
         kind = what, place(), context
         line = self._lines.get(kind) or self._lines.setdefault(kind, _Line())
-        batch = line.join(call)
-        if batch.calls[0] is call:
-            try:
-                lane = line.gather(batch)
-            except BaseException:
-                self._end(kind, line, batch, None)
-                raise
-            if len(batch.calls) < _LEAST_CALLS:
-                try:
-                    return alone()
-                finally:
-                    self._end(kind, line, batch, lane)
-            label = listeners.label()
-
-            def serve() -> None:
-                try:
-                    listeners.labelled(label, lambda: self._serve(send, batch.calls))
-                finally:
-                    self._end(kind, line, batch, lane)
-
-            run_detached(serve)
-        self._await(call)
+        batch, sends = line.join(call)
+        try:
+            if sends or (batch.calls[0] is call and line.gather(batch)):
+                if len(batch.calls) < _LEAST_CALLS:
+                    try:
+                        return alone()
+                    finally:
+                        line.end(batch)
+                self._launch(send, line, batch)
+            while not call.is_over:
+                call.wait()
+        except BaseException:
+            self._withdraw(call, line, batch)
+            raise
+        finally:
+            line.callers.remove(call)
+            if not line.callers:
+                self._lines.pop(kind, None)
         if call.error is not None:
             raise call.error
         return alone() if call.rows is None else call.rows
 
-    def _serve(self, send: Send, calls: list[Call]) -> None:
+    def _launch(self, send: Send, line: _Line, batch: _Batch) -> None:
         """After an error of the server's, nothing is stored. After any other, that is unknown."""
-        try:
-            send(calls)
-        except BaseException as error:
-            if not (isinstance(error, DBAPIError) and _is_refusal(error)):
-                for call in calls:
-                    call.error = error
+        label = listeners.label() if internals.is_observed(self._terms.engine) else ""
 
-    def _await(self, call: Call) -> None:
-        try:
-            while not call.is_over:
-                call.wait()
-        except BaseException:
-            call.is_withdrawn = True
-            if call.is_sent and not call.is_over:  # so that it does not land after the caller's next call
-                grace = self._terms.patience.for_interruption
-                shielded(lambda: call.wait(grace), is_async=self._terms.engine.dialect.is_async)
-            raise
+        def serve() -> None:
+            try:
+                listeners.labelled(label, lambda: send(batch.calls))
+            except BaseException as error:
+                if not (isinstance(error, DBAPIError) and _is_refusal(error)):
+                    for call in batch.calls:
+                        call.error = error
+            finally:
+                line.end(batch)
 
-    def _end(self, kind: Hashable, line: _Line, batch: _Batch, lane: float | None) -> None:
-        if lane is not None:
-            line.leave(lane)
-        if not line.lanes and line.gathering is None:
-            self._lines.pop(kind, None)
-        for call in (*batch.calls, *batch.repeats):
-            call.is_over = True
-            call.set()
+        run_detached(serve)
+
+    def _withdraw(self, call: Call, line: _Line, batch: _Batch) -> None:
+        call.is_withdrawn = True
+        if batch.calls[0] is call and line.take(batch):  # the others go alone
+            line.end(batch)
+        elif call.is_sent and not call.is_over:  # so that it does not land after the caller's next call
+            grace = self._terms.patience.for_interruption
+            shielded(lambda: call.wait(grace), is_async=self._terms.engine.dialect.is_async)
 
 
 def _is_refusal(error: DBAPIError) -> bool:

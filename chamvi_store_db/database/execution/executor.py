@@ -69,12 +69,13 @@ class Executor(ABC):
         """`run`, however long the line for the pool's connections is."""
         return self.run(statement, params)
 
-    def run_grouped(self, batch: Statement[Any], call: Call, alone: Callable[[], T]) -> T | Tuples:
-        """The call's row from a statement that it shares with others, or else the result of `alone`."""
-        return alone()
+    def run_grouped(
+        self, what: Hashable, call: Call, alone: Callable[[], T], send: Send | None = None
+    ) -> T | list[Any]:
+        """The call's rows from a batch of those with an equal `what`, or else the result of `alone`.
 
-    def merged(self, what: Hashable, send: Send, call: Call, alone: Callable[[], T]) -> T | list[Any]:
-        """`run_grouped`, for calls that one `send` serves in some other way if their `what` is equal."""
+        `what` is the batch's statement, unless `send` serves the calls in some other way.
+        """
         return alone()
 
     @overload

@@ -13,11 +13,12 @@ from typing import Any, Final, TypeVar
 
 import psycopg
 from psycopg.pq.abc import PGconn
-from sqlalchemy.util import await_only, greenlet_spawn
+from sqlalchemy.util import await_only
 
 from chamvi_store_db.database.execution import driver_errors, internals
 from chamvi_store_db.database.execution.driver_errors import NoAnswer
 from chamvi_store_db.database.execution.internals import Steps
+from chamvi_store_db.greenlets import bridged
 
 T = TypeVar("T")
 
@@ -111,7 +112,7 @@ def connect_in_time(connect: Callable[[], Any], *, is_async: bool) -> Any:
 async def _connect_on_loop(connect: Callable[[], Any], patience: Patience) -> Any:
     with suppress(TimeoutError):
         async with asyncio.timeout(patience.for_answer):
-            return await greenlet_spawn(connect)
+            return await bridged(connect)
     raise NoAnswer.within(patience.seconds)
 
 
@@ -146,7 +147,7 @@ def shielded(work: Callable[[], object], *, is_async: bool) -> None:
 
 
 async def _outlast_cancellation(work: Callable[[], object]) -> None:
-    task = asyncio.ensure_future(greenlet_spawn(work))
+    task = asyncio.ensure_future(bridged(work))
     while not task.done():
         with suppress(asyncio.CancelledError):
             await asyncio.wait([task])

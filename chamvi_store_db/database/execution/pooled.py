@@ -64,11 +64,10 @@ class PoolExecutor(Executor):
             lambda connection: connection.run([command])[0], self.terms, "statement", urgent=True
         )
 
-    def run_grouped(self, batch: Statement[Any], call: Call, alone: Callable[[], T]) -> T | Tuples:
-        return self._batches.run(batch, partial(self._send_batch, batch), call, alone)
-
-    def merged(self, what: Hashable, send: Send, call: Call, alone: Callable[[], T]) -> T | list[Any]:
-        return self._batches.run(what, send, call, alone)
+    def run_grouped(
+        self, what: Hashable, call: Call, alone: Callable[[], T], send: Send | None = None
+    ) -> T | list[Any]:
+        return self._batches.run(what, send or partial(self._send_batch, what), call, alone)
 
     def transact(self, work: Callable[[Executor], T], *, size: int = 0, then: Afterwards | None = None) -> T:
         return _retrying(
@@ -84,7 +83,7 @@ class PoolExecutor(Executor):
         with Checkout(self.terms, "block") as connection:
             yield self.joining(connection.still_open)
 
-    def _send_batch(self, statement: Statement[Any], calls: list[Call]) -> None:
+    def _send_batch(self, statement: Any, calls: list[Call]) -> None:
         def work(connection: Checkout) -> list[tuple[Call, tuple[Any, ...]]]:
             if not (wanted := still_wanted(calls)):
                 return []

@@ -30,10 +30,9 @@ class Claimer:
     def take(self, request: ClaimRequest) -> list[RunRow]:
         if request.limit > 1:
             return self._take(request)
-        worker, agents = request.owner.rpartition("#")[0], tuple(request.agents or ())
-        what = worker, request.expires_at - request.now, agents
+        what = request.worker, request.expires_at - request.now, tuple(request.agents or ())
         call = Call({"request": request}, ())
-        return self._executor.merged(what, self._take_one_each, call, lambda: self._take(request))
+        return self._executor.run_grouped(what, call, lambda: self._take(request), self._take_one_each)
 
     def _take_one_each(self, calls: list[Call]) -> None:
         """A claim's owner names its run, so one claim, at the latest of their times, serves them all."""
@@ -71,7 +70,7 @@ class Claimer:
 
     def _claim(self, request: ClaimRequest, lanes: claim.Lanes, more: Params) -> list[Any]:
         params = {
-            "claim_owner": request.owner,
+            "claim_owner": request.new_owner(),
             "claim_expires_at": request.expires_at,
             "now": request.now,
             "agents": request.agents,

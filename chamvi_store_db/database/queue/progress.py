@@ -1,7 +1,8 @@
 """The statements of `record_progress` and `renew`."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
+from msgspec import Struct
 from sqlalchemy import case, false, func, or_, select, true, update
 
 from chamvi_store_db.database.base import scope_gate
@@ -12,10 +13,11 @@ from chamvi_store_db.database.execution.commands import Tuples
 from chamvi_store_db.database.execution.executor import Executor
 from chamvi_store_db.database.execution.statements import variants
 from chamvi_store_db.database.queue.agent_limits import needs_room
-from chamvi_store_db.database.runs.updates import Shape, assignments, bind, conditions
+from chamvi_store_db.database.runs.updates import Shape, assignments, leased
 from chamvi_store_db.database.sql import (
     CHECKPOINTS,
     IDS,
+    NOW,
     RUNS,
     STEPS,
     Sql,
@@ -26,6 +28,7 @@ from chamvi_store_db.database.sql import (
     found,
     matches,
     param,
+    params,
     readable,
     unindexed,
 )
@@ -33,29 +36,39 @@ from chamvi_store_db.database.steps import FEW_STEPS, bind_steps, insert_steps
 from chamvi_store_db.records.runs import Progress
 from chamvi_store_db.repositories.queue.backend import ProgressWrite
 from chamvi_store_db.repositories.queue.transitions import ADVANCED
-from chamvi_store_db.rows.guards import Change
 from chamvi_store_db.rows.times import utc
 from chamvi_store_db.transcripts.deltas import Delta
 
 
-class _Progress(NamedTuple):
-    change: Shape
+class _Progress(Struct, frozen=True):
+    """A write without its values."""
+
+    renews: bool
     needs_room: bool
+    has_usage: bool
     steps: int
     has_keys: bool
     checkpoint: SaveShape | None
+    advances: bool
+    """The checkpoint is known to be of a later step. A replacement finds that out in SQL."""
 
 
 def record(executor: Executor, write: ProgressWrite, delta: Delta | None) -> Progress | None:
-    values: dict[str, object] = {"id": write.run_id}
-    change, checkpoint = write.change, None
+    values: dict[str, object] = {
+        "id": write.run_id,
+        "claim_owner": write.owner,
+        "now": write.now,
+        "claim_expires_at": write.expires_at,
+        "usage": write.usage,
+    }
+    checkpoint, advances = None, False
     if write.checkpoint and delta:
         checkpoint = bind_checkpoint(write.checkpoint, delta, values)
-        if delta.base and delta.base.step_index < delta.hint.head.step_index:  # any other finds out in SQL
-            change = Change(change.guard, {**change.columns, **ADVANCED}, change.now)
-    has_keys = any(step["key"] is not None for step in write.steps)
+        advances = delta.base is not None and delta.base.step_index < delta.hint.head.step_index
     steps = bind_steps(write.steps, values)
-    shape = _Progress(bind(change, values), write.needs_room, steps, has_keys, checkpoint)
+    has_keys = any(step["key"] is not None for step in write.steps)
+    renews, has_usage = write.expires_at is not None, write.usage is not None
+    shape = _Progress(renews, write.needs_room, has_usage, steps, has_keys, checkpoint, advances)
 
     def alone() -> Tuples:
         return executor.run(_record(shape, False), values)
@@ -73,8 +86,13 @@ def _record(shape: _Progress, many: bool) -> Any:
 
     A takeover that commits first fails the fence when the lock is granted. One that comes later waits.
     """
-    values, checkpoint = assignments(shape.change), shape.checkpoint
-    fence = [*conditions(shape.change), *([~needs_room(RUNS)] if shape.needs_room else [])]
+    values: dict[str, Sql] = {"updated_at": NOW}
+    values |= leased() if shape.renews else {}
+    values |= params(RUNS, ["usage"]) if shape.has_usage else {}
+    values |= {name: constant(value) for name, value in ADVANCED.items()} if shape.advances else {}
+    checkpoint = shape.checkpoint
+    fence = [unindexed(each) for each in (RUNS.c.status == "running", *matches(RUNS, "claim_owner"))]
+    fence += [~needs_room(RUNS)] if shape.needs_room else []
     answer = RUNS.c.cancel_requested, readable(RUNS.c.claim_expires_at)
     if not (many or checkpoint or shape.steps):
         return update(RUNS).where(*matches(RUNS, "id"), *fence).values(values).returning(*answer)

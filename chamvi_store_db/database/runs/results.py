@@ -5,6 +5,7 @@ buffers would keep them held. So a write leaves large values out, and they are r
 """
 
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import Any, Final
 
 from sqlalchemy import JSON, FromClause, LargeBinary, case, func, literal, literal_column, null, select
@@ -22,6 +23,7 @@ _UNREAD: Final = (
 )
 RUN_COLUMNS: Final = readables(RUNS, *_UNREAD.split())
 _LARGE: Final = [column.name for column in RUNS.c if isinstance(column.type, JSON) and column.name != "usage"]
+_large_values: Final = itemgetter(*_LARGE)
 _LEFT_OUT: Final = b""
 RETURNED: Final = [RUNS.c[column.name] for column in RUN_COLUMNS if column.name != "option_digests"]
 """For a write's RETURNING, where Citus refuses the functions of `bounded_columns`."""
@@ -54,6 +56,8 @@ def completed(executor: Executor, rows: list[Any], written: Mapping[str, object]
     """Fills in rows of `bounded_columns`, from what was `written` or by a read. Drops any run now gone."""
     lacking = {}
     for row in rows:
+        if _LEFT_OUT not in _large_values(row) and row["conversation_scope_id"] is None:
+            continue
         for name in _left_out(row):
             if name in written:
                 row[name] = written[name]

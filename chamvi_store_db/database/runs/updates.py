@@ -9,7 +9,7 @@ from chamvi_store_db.database.calls import CALL_COUNT, locked_runs, row_of
 from chamvi_store_db.database.execution.statements import variants
 from chamvi_store_db.database.runs import key_lines
 from chamvi_store_db.database.runs.results import RESULT_BYTES, RETURNED, bounded_columns
-from chamvi_store_db.database.sql import NOW, RUNS, Sql, matches, param, params, time_param, unindexed
+from chamvi_store_db.database.sql import NOW, RUNS, Sql, matches, param, params, unindexed
 from chamvi_store_db.records.runs import TERMINAL
 from chamvi_store_db.repositories.run_table import Ties
 from chamvi_store_db.rows.guards import Change, Condition, Guard, Operator
@@ -27,7 +27,7 @@ class Shape(NamedTuple):
 
 def bind(change: Change, params: dict[str, object]) -> Shape:
     """Moves the change's values into `params`, and gives the rest."""
-    params.update(change.columns, now=change.now, half_lease=change.half_lease)
+    params.update(change.columns, now=change.now)
     guard: list[Condition] = []
     for column, operator, value in change.guard:
         if operator != "in":
@@ -68,13 +68,21 @@ def _condition(name: str, operator: Operator, statuses: Any, parameter: str) -> 
             return or_(RUNS.c.status != "running", column.is_(None), column <= value)
 
 
+def leased() -> dict[str, Sql]:
+    """The columns that a new end of the lease sets."""
+    floor, expires_at = RUNS.c.claim_floor, param(RUNS.c.claim_expires_at)
+    return {
+        "claim_expires_at": expires_at,
+        "claim_floor": case((floor - NOW >= expires_at - floor, floor), else_=expires_at),
+        "claim_lapsed": false(),
+    }
+
+
 def assignments(shape: Shape) -> dict[str, Sql]:
     """The change's columns, and those that follow from them."""
     run, values = RUNS.c, params(RUNS, shape.columns)
     if "claim_expires_at" in values:
-        far_enough = run.claim_floor >= time_param("half_lease")
-        values["claim_floor"] = case((far_enough, run.claim_floor), else_=values["claim_expires_at"])
-        values["claim_lapsed"] = false()
+        values |= leased()
     if shape.is_retry:
         values["retries"] = run.retries + 1
     if shape.moves:

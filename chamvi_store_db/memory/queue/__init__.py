@@ -54,7 +54,10 @@ class MemoryQueueTable(HoldsData, QueueTable):
 
     @locked
     def enqueue_many(self, shared: RunRow, runs: list[Submission], now: datetime) -> dict[str, str]:
-        claims = {id: self.enqueue({**shared, "id": id, "trigger": text}, key, now) for id, text, key in runs}
+        claims = {
+            run.id: self.enqueue({**shared, "id": run.id, "trigger": run.trigger}, run.key, now)
+            for run in runs
+        }
         return {id: claim.run_id for id, claim in claims.items() if not claim.created}
 
     @locked
@@ -67,25 +70,24 @@ class MemoryQueueTable(HoldsData, QueueTable):
 
     @locked
     def record(self, write: ProgressWrite, delta: Delta | None) -> Progress | None:
-        id, change = write.run_id, write.change
+        id, guard = write.run_id, owned_by(write.owner)
         row, advanced = self.runs.get(id), False
-        if (
-            row is None
-            or not passes(row, change.guard)
-            or (write.needs_room and self._needs_room(row, change.now))
-        ):
+        if row is None or not passes(row, guard) or (write.needs_room and self._needs_room(row, write.now)):
             return None
         if write.checkpoint and delta:
             before = self.checkpoints.head(id)
             if self.checkpoints.write(write.checkpoint, delta) is not Written.SAVED:
                 return None
             advanced = before is None or before.step_index < write.checkpoint["step_index"]
-        added, columns = append_steps(self._data, id, write.steps), change.columns
+        added = append_steps(self._data, id, write.steps)
+        columns: RunColumns = {"updated_at": write.now}
+        if write.expires_at is not None:
+            columns["claim_expires_at"] = write.expires_at
+        if write.usage is not None and (added or not write.steps):
+            columns["usage"] = write.usage
         if advanced or any(step["key"] is not None and step["error"] is None for step in added):
-            columns = {**columns, **ADVANCED}
-        if write.steps and not added:
-            columns = {**columns, "usage": row["usage"]}
-        changed = self.runs.try_change(id, change._replace(columns=columns), ANY_TIES)
+            columns |= ADVANCED
+        changed = self.runs.try_change(id, Change(guard, columns, write.now), ANY_TIES)
         return None if changed is None else to_progress(changed)
 
     @locked

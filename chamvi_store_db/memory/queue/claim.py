@@ -66,7 +66,7 @@ def _started(row: RunRow, request: ClaimRequest) -> RunRow:
     return {
         **row,
         **STARTED,
-        "claim_owner": f"{request.owner}{row['arrival']}",
+        "claim_owner": f"{request.new_owner()}{row['arrival']}",
         "claim_expires_at": request.expires_at,
         "claim_floor": request.expires_at,
         "claim_lapsed": False,

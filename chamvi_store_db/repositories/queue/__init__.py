@@ -7,6 +7,8 @@ from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Any, Final
 
+from msgspec.structs import replace
+
 from chamvi_store_db import limits, values
 from chamvi_store_db.concurrency import Signal
 from chamvi_store_db.errors import InvalidRunStateError, invalid, quoted
@@ -75,22 +77,20 @@ class Queue(Repository):
     ) -> IdempotencyClaim:
         """Queues a new run of the agent. While `key` lives, a repeat only gets the first run's id."""
         now, key = self._now(), submissions.optional_key(key)
-        id = submissions.new_run_id(now) if id is None else limits.identifier(id, "id", limits.ID)
+        id = submissions.new_run_ids(now)[0] if id is None else limits.identifier(id, "id", limits.ID)
         agent = limits.text(agent, "agent", limits.AGENT)
-        row = submissions.submitted_row(
+        row = submissions.queued_row(
             id,
             agent,
-            payload,
             now,
-            key,
-            concurrency_key=limits.optional_identifier(concurrency_key, "concurrency_key", limits.NAME),
-            address=limits.optional_identifier(address, "address", limits.NAME),
-            parent=None if parent is None else submissions.child_of(parent),
+            priority,
+            concurrency_key=concurrency_key,
+            address=address,
             available_at=submissions.start_time(now, delay, at),
-            priority=priority,
             labels=labels,
             conversation=conversation,
         )
+        submissions.give_trigger(row, payload, key, None if parent is None else submissions.child_of(parent))
         scope = None if key is None else submissions.submit_scope(agent, row["conversation_scope_id"])
         return self._enqueue(row, scope, key, ttl, now)
 
@@ -331,31 +331,31 @@ class Queue(Repository):
         )
 
     def _claim(self, worker: str, ttl: timedelta, agents: list[str] | None, limit: int) -> list[Run]:
-        now, owner = self._now(), f"{worker}#{secrets.token_hex(12)}."
-        request = ClaimRequest(owner, now, limits.deadline(now, ttl, "ttl"), agents, limit)
+        now = self._now()
+        request = ClaimRequest(worker, now, limits.deadline(now, ttl, "ttl"), agents, limit)
         return [] if agents == [] else [to_run(row) for row in self._queue.claim(request)]
 
     def _record(self, write: ProgressWrite, checkpoint: Checkpoint | CheckpointAppend | None) -> Progress:
-        id, head, now = write.run_id, write.checkpoint, write.change.now
+        id, head, now = write.run_id, write.checkpoint, write.now
         for delta in self._writer.deltas(head, checkpoint) if head and checkpoint else [None]:
             if progress := self._queue.record(write, delta):
                 if delta:
                     self._hints.put(id, delta.hint)
                 return progress
-        found = self._runs.get(id)
-        if found and passes(found, write.change.guard):
+        found, guard = self._runs.get(id), transitions.owned_by(write.owner)
+        if found and passes(found, guard):
             if write.needs_room and has_run_out(found, now):
                 return self._atomically(lambda queue: queue._record_if_room(found, write, checkpoint))
             if head and checkpoint and (error := self._writer.refusal(head, checkpoint)):
                 raise error
-        raise refusal(id, write.change.guard, found)
+        raise refusal(id, guard, found)
 
     def _record_if_room(
         self, row: RunRow, write: ProgressWrite, checkpoint: Checkpoint | CheckpointAppend | None
     ) -> Progress:
-        if not self._queue.has_room_for(row, write.change.now):
+        if not self._queue.has_room_for(row, write.now):
             raise at_limit(row)
-        return self._record(write._replace(needs_room=False), checkpoint)
+        return self._record(replace(write, needs_room=False), checkpoint)
 
     def _stop(self, run: Run, found: RunRow | None, now: datetime) -> Run:
         """Ends a run that could not be handed back, unless the cause was the fence and not a cancel."""

@@ -1,8 +1,11 @@
 """What the queue's rules ask of a backend, beyond its `RunTable`."""
 
+import secrets
 from abc import ABC, abstractmethod
 from datetime import datetime
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from chamvi_store_db.records.data import IdempotencyClaim
 from chamvi_store_db.records.runs import Progress
@@ -16,12 +19,15 @@ from chamvi_store_db.transcripts.deltas import Delta
 
 
 class ClaimRequest(NamedTuple):
-    owner: str
-    """The backend appends a number for each run."""
+    worker: str
     now: datetime
     expires_at: datetime
     agents: list[str] | None
     limit: int
+
+    def new_owner(self) -> str:
+        """No other claim has it. The backend appends a number for each run."""
+        return f"{self.worker}#{secrets.token_hex(12)}."
 
 
 class Outlook(NamedTuple):
@@ -32,19 +38,23 @@ class Outlook(NamedTuple):
     next_due: datetime | None
 
 
-class Submission(NamedTuple):
+class Submission(Struct):
     """One run of `submit_many`. They all share the rest of their row."""
 
     id: str
-    trigger: str
+    trigger: bytes
     key: KeyRow | None
 
 
-class ProgressWrite(NamedTuple):
+class ProgressWrite(Struct):
     """What one `record_progress` writes, all or nothing."""
 
     run_id: str
-    change: Change
+    owner: str
+    now: datetime
+    expires_at: datetime | None
+    """The new end of the lease, if it is renewed."""
+    usage: str | None
     steps: list[StepRow]
     checkpoint: CheckpointRow | None
     needs_room: bool

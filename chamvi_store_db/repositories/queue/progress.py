@@ -3,14 +3,15 @@
 from datetime import datetime
 
 from chamvi_store_db import limits
-from chamvi_store_db.errors import InvalidRunStateError, invalid, quoted
-from chamvi_store_db.records.runs import Checkpoint, CheckpointAppend, Run
+from chamvi_store_db.errors import InvalidRunStateError, ValidationError, invalid, quoted
+from chamvi_store_db.records.runs import Checkpoint, CheckpointAppend, Run, Usage
 from chamvi_store_db.repositories.queue.backend import ProgressWrite
-from chamvi_store_db.repositories.queue.transitions import fence
+from chamvi_store_db.repositories.queue.transitions import claim_of
+from chamvi_store_db.rows import json_records
 from chamvi_store_db.rows.checkpoints import checkpoint_row
-from chamvi_store_db.rows.guards import Change, passes
-from chamvi_store_db.rows.runs import RunRow, run_columns
-from chamvi_store_db.rows.steps import step_row
+from chamvi_store_db.rows.guards import passes
+from chamvi_store_db.rows.runs import RunRow
+from chamvi_store_db.rows.steps import StepRow, step_row
 
 
 def progress_write(
@@ -22,14 +23,16 @@ def progress_write(
     now: datetime,
 ) -> ProgressWrite:
     """The checked arguments of `record_progress`."""
-    id, guard = fence(run)
-    columns = {} if usage is None else run_columns({"usage": usage})
-    columns["updated_at"] = now
-    if renew is not None:
-        columns["claim_expires_at"] = limits.deadline(now, renew, "renew")
-    rows, size = [], 0
-    for index, step in enumerate(limits.several(steps, "steps")):
-        row = step_row(step, f"steps[{index}].")
+    id, owner = claim_of(run)
+    used = None if usage is None else json_records.encode(usage, Usage, "usage")
+    expires_at = None if renew is None else limits.deadline(now, renew, "renew")
+    rows: list[StepRow] = []
+    size = 0
+    for step in limits.several(steps, "steps"):
+        try:
+            row = step_row(step)
+        except ValidationError as error:
+            raise _inside(f"steps[{len(rows)}]", error) from None
         if row["run_id"] != id:
             raise invalid("steps", "must all belong to the run")
         size = limits.call_size((row["input"], row["output"], row["error"]), "steps", size)
@@ -37,7 +40,13 @@ def progress_write(
     head = None if checkpoint is None else checkpoint_row(checkpoint)
     if head and head["run_id"] != id:
         raise invalid("checkpoint", "must belong to the run")
-    return ProgressWrite(id, Change(guard, columns, now), rows, head, needs_room=renew is not None)
+    return ProgressWrite(id, owner, now, expires_at, used, rows, head, needs_room=renew is not None)
+
+
+def _inside(path: str, error: ValidationError) -> ValidationError:
+    """The error about one step, with its path from the call's arguments."""
+    field = error.field or ""
+    return invalid(path if field == "step" else f"{path}.{field}", str(error).removeprefix(f"{field} "))
 
 
 def has_run_out(row: RunRow, now: datetime) -> bool:

@@ -13,12 +13,11 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from chamvi_store_db import limits
 from chamvi_store_db.errors import invalid
 from chamvi_store_db.records.data import IdempotencyClaim
-from chamvi_store_db.records.runs import Run, Trigger, TriggerParent, Usage
+from chamvi_store_db.records.runs import Run, TriggerParent, Usage
 from chamvi_store_db.repositories.queue.backend import Submission
 from chamvi_store_db.rows import json_records
-from chamvi_store_db.rows.building import builder
 from chamvi_store_db.rows.idempotency import key_row
-from chamvi_store_db.rows.runs import RunRow, new_row
+from chamvi_store_db.rows.runs import RunColumns, RunRow, new_row, run_columns
 
 
 class _RunIds:
@@ -28,50 +27,56 @@ class _RunIds:
         self._lock = threading.Lock()
         self._instant = self._count = 0
 
-    def new(self, now: datetime) -> str:
+    def new(self, now: datetime, number: int = 1) -> list[str]:
         instant = int(now.timestamp() * 4_096_000)  # milliseconds, with a fraction of 12 bits
         with self._lock:
-            count = self._count = self._count + 1 if instant == self._instant else 0
-            self._instant = instant
-        instant, count = (instant + (count >> 14)) % 2**60, count % 2**14
-        time = f"{instant:015x}"
-        return f"{time[:8]}-{time[8:12]}-7{time[12:]}-{0x8000 | count:x}-{os.urandom(6).hex()}"
+            first = self._count if instant == self._instant else 0
+            self._instant, self._count = instant, first + number
+        ids, noise = [], os.urandom(6 * number).hex(" ", 6).split()
+        for count, tail in enumerate(noise, first):
+            if count == first or not count % 2**14:
+                time = f"{(instant + (count >> 14)) % 2**60:015x}"
+                start = f"{time[:8]}-{time[8:12]}-7{time[12:]}"
+            ids.append(f"{start}-{0x8000 | count % 2**14:x}-{tail}")
+        return ids
 
 
-new_run_id = _RunIds().new
-_build_trigger: Final = builder(Trigger)
-_QUEUED: Final = {"status": "queued", "usage": Usage(), "attempts": 0}
+new_run_ids = _RunIds().new
+_QUEUED: Final[RunColumns] = run_columns({"status": "queued", "usage": Usage(), "attempts": 0}) | {
+    "is_child": False
+}
 
 
-def submitted_row(
-    id: str,
-    agent: str,
-    payload: object,
-    now: datetime,
-    key: str | None = None,
-    parent: TriggerParent | None = None,
-    **fields: Any,
-) -> RunRow:
+def traceparent() -> str | None:
+    if trace.get_current_span() is trace.INVALID_SPAN:
+        return None
     carrier: dict[str, str] = {}
-    if trace.get_current_span() is not trace.INVALID_SPAN:
-        TraceContextTextMapPropagator().inject(carrier)
-    trigger = _build_trigger(
-        id=id,
-        agent=agent,
-        trigger="submit",
-        channel="queue",
-        payload=payload,
-        received_at=now,
+    TraceContextTextMapPropagator().inject(carrier)
+    return carrier.get("traceparent")
+
+
+def queued_row(id: str, agent: str, now: datetime, priority: int, **fields: Any) -> RunRow:
+    """The row of a new run with those further fields. It lacks its trigger."""
+    given = {field: value for field, value in fields.items() if value is not None}
+    columns = run_columns({"priority": priority, **given})
+    return new_row(id, {**_QUEUED, "agent": agent, "created_at": now, "updated_at": now, **columns}, now)
+
+
+def give_trigger(row: RunRow, payload: object, key: str | None, parent: TriggerParent | None) -> None:
+    row["trigger"] = json_records.encode_submitted(
+        payload,
+        "trigger.payload",
+        parent,
+        id=row["id"],
+        agent=row["agent"],
+        received_at=row["created_at"],
         idempotency_key=key,
-        concurrency_key=fields.get("concurrency_key"),
-        address=fields.get("address"),
-        attachments=None,
-        invoker=None,
-        parent=parent,
-        traceparent=carrier.get("traceparent"),
+        concurrency_key=row["concurrency_key"],
+        address=row["thread"],
+        traceparent=traceparent(),
     )
-    fields.update(_QUEUED, agent=agent, trigger=trigger, created_at=now, updated_at=now)
-    return new_row(id, fields, now)
+    if parent is not None:
+        row["parent_id"], row["is_child"] = parent.run_id, True
 
 
 def child_of(parent: object) -> TriggerParent:
@@ -140,15 +145,25 @@ class Batch:
         if len(names) != len(given):
             raise invalid("keys", f"must have one key for each payload: {len(given):,}, not {len(names):,}")
         agent = limits.text(agent, "agent", limits.AGENT)
-        self.shared = submitted_row("", agent, None, now, priority=priority, labels=labels)
-        trigger_like = json_records.trigger_series(self.shared["trigger"])
+        self.shared = queued_row("", agent, now, priority, labels=labels)
+        context = traceparent()
         self.runs: list[Submission] = []
         self._answers: list[IdempotencyClaim] = []
         scope, size = submit_scope(agent, None), 0
         first: dict[str | None, str] = {}
-        for index, (payload, key) in enumerate(zip(given, names, strict=True)):
-            id = new_run_id(now)
-            text = trigger_like(id, key, payload, f"payloads[{index}]")
+        for index, (id, payload, key) in enumerate(
+            zip(new_run_ids(now, len(given)), given, names, strict=True)
+        ):
+            text = json_records.encode_submitted(
+                payload,
+                f"payloads[{index}].payload",
+                None,
+                id=id,
+                agent=agent,
+                received_at=now,
+                idempotency_key=key,
+                traceparent=context,
+            )
             size = limits.call_size((text,), "payloads", size)
             if is_new := key is None or first.setdefault(key, id) == id:
                 self.runs.append(
@@ -158,6 +173,8 @@ class Batch:
 
     def claims(self, duplicates: dict[str, str]) -> list[IdempotencyClaim]:
         """The answer for each payload, given the run that stands for each id that was not stored."""
+        if not duplicates:
+            return self._answers
         return [
             IdempotencyClaim(False, duplicates[answer.run_id]) if answer.run_id in duplicates else answer
             for answer in self._answers
