@@ -10,7 +10,7 @@ from sqlalchemy import CTE, FromClause, Integer, Table, bindparam, func, select,
 from sqlalchemy.dialects.postgresql import ARRAY
 
 from chamvi_store_db.database.execution.statements import NUMBERS
-from chamvi_store_db.database.sql import RUNS, Sql, looked_up, matches, param, row_address
+from chamvi_store_db.database.sql import RUNS, Sql, array_of, looked_up, matches, param, row_address
 
 _NUMBERS: Final = bindparam(NUMBERS, type_=ARRAY(Integer))
 CALL_COUNT: Final = func.cardinality(_NUMBERS)
@@ -19,6 +19,16 @@ CALL_COUNT: Final = func.cardinality(_NUMBERS)
 def numbered() -> FromClause:
     """A row for each call."""
     return func.unnest(_NUMBERS).table_valued("number").render_derived("call")
+
+
+def of_each(value: Sql) -> Sql:
+    """A parameter of all the calls, as an array."""
+    return array_of(select(value).select_from(numbered()))
+
+
+def of_first(value: Sql) -> Sql:
+    """The first call's parameter, for one that may stand for them all."""
+    return select(value).select_from(numbered()).limit(1).scalar_subquery()
 
 
 def number(rows: FromClause) -> list[Sql]:

@@ -165,8 +165,12 @@ def one_run(store):
 def in_batches(store):
     """A view makes no batches, so this sends their statements by hand."""
 
-    def grouped(batch, call, alone):
-        ((row,),) = store._executor._run([bind_many(compiled(batch, None), [call.params])], False)
+    def grouped(batch, call, alone, send=None):
+        if send:
+            return alone()
+        statements = batch if isinstance(batch, tuple) else [batch]
+        commands = [bind_many(compiled(statement, None), [call.params]) for statement in statements]
+        (row,) = (row for rows in store._executor._run(commands, False) for row in rows)
         return [row[:-1]]
 
     with patch.object(store._executor, "run_grouped", grouped):
@@ -180,6 +184,10 @@ def in_batches(store):
             store.queue.record_progress(
                 run, steps=[samples.make_step(run.id, key="a")], checkpoint=checkpoint, renew=TTL
             )
+        for id in ("child", "sibling"):
+            store.queue.submit("support", id=id, key=id, parent=run, concurrency_key="children")
+        store.queue.pause_for(run, ["child", "sibling"])
+        store.queue.finish(*store.queue.claim_next("worker", TTL, agent="support"), "completed")
 
 
 def one_turn(store):

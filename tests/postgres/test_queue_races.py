@@ -153,7 +153,8 @@ def test_racing_calls_strand_no_run_and_break_no_key_wait_or_limit(database_url)
 
 def race_without_the_mutex(url):
     nothing = write(lambda: select(true().label("nothing")))
-    key_lines.lock, key_lines._is_mine = lambda source: nothing, lambda member: true()
+    key_lines.lock = key_lines.try_lock = lambda *shape: nothing
+    key_lines.is_mine = lambda *member: true()
     return any("a stranded run" in run_race(url, seed, "a stranded run")[0] for seed in range(0, 100, 10))
 
 

@@ -74,7 +74,7 @@ class Executor(ABC):
     ) -> T | list[Any]:
         """The call's rows from a batch of those with an equal `what`, or else the result of `alone`.
 
-        `what` is the batch's statement, unless `send` serves the calls in some other way.
+        `what` is the batch's statement, or a tuple of those that go together, unless `send` serves the calls.
         """
         return alone()
 

@@ -28,6 +28,8 @@ from chamvi_store_db.transcripts.hints import Hints
 T = TypeVar("T")
 
 _TRIES: Final = 5
+_FRAMING: Final = 12
+"""The most bytes that a parameter adds to an array, beyond its `Call.size`."""
 _BATCH_LOCK_WAIT: Final = 0.1
 """The seconds that a batch waits for a lock that it cannot pass over, as on a key that is being inserted."""
 
@@ -43,19 +45,9 @@ class PoolExecutor(Executor):
     def _run(self, commands: Sequence[Command], reads: bool, then: Afterwards | None = None) -> list[Tuples]:
         if not commands:
             return []
-        span: Span = "statement"
-        size = commands[0].size
-        if len(commands) > 1:
-            size = sum(command.size for command in commands)
-            span = "call" if size > ONE_WRITE else "flight"  # no timeout runs in the middle of a flight
-
-        def work(connection: Checkout) -> list[Tuples]:
-            return (
-                [connection.run([each])[0] for each in commands]
-                if span == "call"
-                else connection.run(commands)
-            )
-
+        size = commands[0].size if len(commands) == 1 else sum(command.size for command in commands)
+        span = _span(len(commands), size)
+        work = partial(_send, commands, span)
         return _retrying(work, self.terms, span, reads=reads, large=size > LARGE, then=then and then())
 
     def run_urgently(self, statement: Statement[Any], params: Params) -> Tuples:
@@ -83,16 +75,31 @@ class PoolExecutor(Executor):
         with Checkout(self.terms, "block") as connection:
             yield self.joining(connection.still_open)
 
-    def _send_batch(self, statement: Any, calls: list[Call]) -> None:
+    def _send_batch(self, what: Any, calls: list[Call]) -> None:
+        statements = what if isinstance(what, tuple) else (what,)
+        span = _span(len(statements), sum([call.size + _FRAMING * len(call.params) for call in calls]))
+
         def work(connection: Checkout) -> list[tuple[Call, tuple[Any, ...]]]:
             if not (wanted := still_wanted(calls)):
                 return []
-            command = bind_many(compiled(statement, self.schema), [call.params for call in wanted])
-            return [(wanted[row[-1] - 1], row[:-1]) for row in connection.run([command])[0]]
+            params = [call.params for call in wanted]
+            commands = [bind_many(compiled(statement, self.schema), params) for statement in statements]
+            return [
+                (wanted[row[-1] - 1], row[:-1]) for rows in _send(commands, span, connection) for row in rows
+            ]
 
         then = next((call.then for call in calls if call.then), None)
-        for call, row in _retrying(work, self._batch_terms, "statement", then=then and then()):
+        for call, row in _retrying(work, self._batch_terms, span, then=then and then()):
             call.rows = [row]
+
+
+def _span(count: int, size: int) -> Span:
+    """No timeout runs in the middle of a flight, so one must be small."""
+    return "statement" if count == 1 else "call" if size > ONE_WRITE else "flight"
+
+
+def _send(commands: Sequence[Command], span: Span, connection: Checkout) -> list[Tuples]:
+    return [connection.run([each])[0] for each in commands] if span == "call" else connection.run(commands)
 
 
 def _retrying(

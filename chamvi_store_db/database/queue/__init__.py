@@ -15,7 +15,7 @@ from chamvi_store_db.database.execution.statements import Statement, read
 from chamvi_store_db.database.queue import agent_limits, claim, intake, progress
 from chamvi_store_db.database.queue.cancelling import cancel_family
 from chamvi_store_db.database.queue.claimer import Claimer
-from chamvi_store_db.database.runs import waits
+from chamvi_store_db.database.runs import key_lines, waits
 from chamvi_store_db.database.runs.results import RUN_COLUMNS
 from chamvi_store_db.database.runs.table import DatabaseRunTable, named, new_token
 from chamvi_store_db.database.runs.updates import bind
@@ -82,19 +82,20 @@ class DatabaseQueueTable(QueueTable):
 
     def enqueue(self, row: RunRow, key: KeyRow | None, now: datetime) -> IdempotencyClaim:
         keyed, bound = row["key_place"] is not None, bool(row["conversation_scope_id"])
-        statement = intake.enqueue(keyed, bound, row["is_child"], key is not None)
-        params = {**row, **(key or {}), "now": now}
+        shape = keyed, bound, row["is_child"], key is not None
+        params: dict[str, object] = {**row, **(key or {}), "now": now}
+        batch = [intake.enqueue_each(*shape)]
+        if keyed:
+            params["token"], batch = new_token(), key_lines.around("the new run's", batch, True)
 
         def alone() -> Tuples | None:
+            statement = intake.enqueue(*shape)
             while (found := self.runs.join_line(statement, params, unless_duplicate=key is not None)) == []:
                 pass
             return found
 
-        if keyed or row["is_child"]:
-            found = alone()
-        else:
-            call = Call(params, (row["id"], key["digest"]) if key else (row["id"],), self._notice)
-            found = self._executor.run_grouped(intake.enqueue_each(bound, key is not None), call, alone)
+        call = Call(params, (row["id"], key["digest"]) if key else (row["id"],), self._notice)
+        found = self._executor.run_grouped(tuple(batch), call, alone)
         created, run_id = (False, row["id"]) if found is None else found[0]
         if run_id is None:
             raise unknown_scope()

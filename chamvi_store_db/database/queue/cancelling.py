@@ -53,7 +53,7 @@ def _cancel(
     for change in cancel:
         own = dict(params)
         calls.append((_apply(bind(change, own), alone), own))
-    calls += [(each, params) for each in (waits.wake(True), _RESULT, key_lines.settle("the runs'"))]
+    calls += [(each, params) for each in (waits.wake("ids"), _RESULT, key_lines.settle("the runs'"))]
     return named(_RESULT, executor.run_together(*calls, then=then)[-2])
 
 

@@ -108,7 +108,11 @@ class Claimer:
             )
         ):
             params = {"ids": list(come), "now": now, "token": new_token()}
-            statements = key_lines.TRY_LOCK, key_lines.ADMIT, key_lines.settle("the runs'")
+            statements = (
+                key_lines.try_lock("the runs'", False),
+                key_lines.ADMIT,
+                key_lines.settle("the runs'"),
+            )
             _, admitted, _ = self._executor.run_together(*((each, params) for each in statements))
             passed_over += {come[id] for id in come.keys() - {id for (id,) in admitted}}
             if len(come) < _MOST_ADMITTED:

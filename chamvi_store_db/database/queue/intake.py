@@ -2,13 +2,14 @@
 
 from typing import Any, Final
 
-from sqlalchemy import case, false, func, null, or_, select, true, union_all
+from sqlalchemy import Select, case, false, func, null, or_, select, true, union_all
 
 from chamvi_store_db.database.base import scope_gate
 from chamvi_store_db.database.calls import numbered
 from chamvi_store_db.database.execution.statements import variants, write
 from chamvi_store_db.database.idempotency import claim_key
-from chamvi_store_db.database.runs.table import insert_run, joining
+from chamvi_store_db.database.runs import key_lines
+from chamvi_store_db.database.runs.table import insert_run, joining, place_in
 from chamvi_store_db.database.sql import (
     KEYS,
     NOW,
@@ -25,16 +26,16 @@ from chamvi_store_db.database.sql import (
 from chamvi_store_db.repositories.queue.transitions import STILLBORN
 
 
-def _stillborn(values: dict[str, Sql]) -> dict[str, Sql]:
+def _parent_is_stopped(many: bool) -> Select[Any]:
     """The lock waits for a cancel of the parent that is under way, and holds up one that comes later."""
     parent = RUNS.alias("parent")
-    stopped = or_(parent.c.status == "cancelled", parent.c.cancel_requested).label("stopped")
-    locked = (
-        select(stopped)
-        .where(parent.c.id == param(RUNS.c.parent_id))
-        .with_for_update(read=True, key_share=True)
-    )
-    is_stopped = select(locked.cte("parent")).scalar_subquery()
+    stopped = or_(parent.c.status == "cancelled", parent.c.cancel_requested.is_(True)).label("stopped")
+    found = select(stopped).where(parent.c.id == param(RUNS.c.parent_id))
+    return found.with_for_update(read=True, key_share=True, skip_locked=many)
+
+
+def _stillborn(values: dict[str, Sql]) -> dict[str, Sql]:
+    is_stopped = select(_parent_is_stopped(False).cte("parent")).scalar_subquery()
     ended = {name: constant(value) for name, value in STILLBORN.items()} | {"finished_at": NOW}
     return {
         name: case((is_stopped, value), else_=values.get(name, param(RUNS.c[name])))
@@ -77,10 +78,16 @@ def enqueue(keyed: bool, bound: bool, is_child: bool, has_key: bool) -> Any:
 
 
 @variants()
-def enqueue_each(bound: bool, has_key: bool) -> Any:
-    """`enqueue` for many calls. It serves those whose id and key are new."""
-    calls = numbered()
-    chosen = select(param(RUNS.c.id).label("id"), calls.c.number).where(*scope_gate(bound, True))
+def enqueue_each(keyed: bool, bound: bool, is_child: bool, has_key: bool) -> Any:
+    """For many calls. It serves the easy ones, whose id and key are new and whose parent goes on."""
+    given = select(param(RUNS.c.id).label("id"), *key_lines.given_line(), numbered().c.number).subquery(
+        "given"
+    )
+    chosen = select(given).where(*scope_gate(bound, True))
+    if keyed:
+        chosen = chosen.where(key_lines.is_mine(given, True))
+    if is_child:
+        chosen = chosen.where(~_parent_is_stopped(True).scalar_subquery())
     if has_key:
         is_new = chosen.where(~run_exists()).cte("is_new")
         source = select(*params(KEYS).values()).select_from(is_new).order_by(param(KEYS.c.digest))
@@ -89,9 +96,17 @@ def enqueue_each(bound: bool, has_key: bool) -> Any:
         won = upsert(KEYS, source=source, where=KEYS.c.expires_at <= earliest).returning(KEYS.c.run_id)
         chosen = select(is_new).where(is_new.c.id.in_(select(won.cte("won"))))
     runs = chosen.order_by("number").cte("runs")
-    new = insert_run({"id": runs.c.id}).returning(RUNS.c.id)
+    if keyed:
+        turn = func.row_number().over(
+            partition_by=(runs.c.agent, runs.c.concurrency_key), order_by=runs.c.number
+        )
+        placed = select(runs.c.id, runs.c.number, place_in(runs, turn == 1)).order_by(runs.c.number)
+        runs = placed.cte("placed")
+    new = insert_run({name: runs.c[name] for name in ("id", "key_place") if name in runs.c}).returning(
+        RUNS.c.id
+    )
     inserted = (new if has_key else new.on_conflict_do_nothing(index_elements=["id"])).cte("inserted")
-    return select(true().label("created"), runs).where(runs.c.id.in_(select(inserted)))
+    return select(true().label("created"), runs.c.id, runs.c.number).where(runs.c.id.in_(select(inserted)))
 
 
 def _given(*columns: tuple[Sql, str]) -> Any:

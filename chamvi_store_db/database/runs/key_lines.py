@@ -10,7 +10,8 @@ from typing import Any, Final, Literal
 from sqlalchemy import CTE, FromClause, Select, and_, delete, or_, select, true, union, update
 from sqlalchemy.dialects.postgresql import insert
 
-from chamvi_store_db.database.execution.statements import variants, write
+from chamvi_store_db.database.calls import numbered, of_each, of_first
+from chamvi_store_db.database.execution.statements import Statement, variants, write
 from chamvi_store_db.database.sql import (
     IDS,
     KEY_LINES,
@@ -37,25 +38,30 @@ def same_line(one: FromClause, other: FromClause) -> list[Sql]:
     return [one.c[name] == other.c[name] for name in _NAMES]
 
 
-def _wanted(source: Source) -> FromClause:
+def given_line(prefix: str = "") -> list[Sql]:
+    return [param(RUNS.c[name], prefix + name).label(name) for name in _NAMES]
+
+
+def _token(many: bool) -> Sql:
+    return of_first(TOKEN) if many else TOKEN
+
+
+def _wanted(source: Source, many: bool = False) -> FromClause:
     """The lines in one order for all callers, who then cannot deadlock on them."""
-
-    def given(prefix: str) -> Select[Any]:
-        return select(*(param(RUNS.c[name], prefix + name).label(name) for name in _NAMES))
-
     run = RUNS.alias("run")
     of_run = select(run.c.agent, run.c.concurrency_key)
     keys: Any
     if source == "the new run's":
-        return given("").subquery("wanted")
-    if source == "the run's":
+        if not many:
+            return select(*given_line()).subquery("wanted")
+        keys = select(*given_line()).select_from(numbered()).distinct()
+    elif source == "the old and the new":
+        keys = union(select(*given_line("old_")), select(*given_line("new_")))
+    elif source == "the run's" and not many:
         keys = of_run.where(*matches(run, "id"))
     else:
-        keys = (
-            each(IDS, lambda id: of_run.where(run.c.id == id)).distinct()
-            if source == "the runs'"
-            else union(given("old_"), given("new_"))
-        )
+        ids = of_each(param(RUNS.c.id)) if many else IDS
+        keys = each(ids, lambda id: of_run.where(run.c.id == id)).distinct()
     line = keys.offset(0).subquery("line")
     return (
         select(line).where(line.c.concurrency_key.is_not(None)).order_by(*line.c).offset(0).subquery("wanted")
@@ -68,24 +74,44 @@ def lock(source: Source) -> Any:
     wanted, line = _wanted(source), KEY_LINES.alias("line")
     # The upsert alone would not notice that a row which such a snapshot still shows has been deleted.
     not_deleted = select(true()).where(*same_line(line, wanted)).with_for_update(key_share=True)
-    rows = select(*wanted.c, TOKEN).where(not_deleted.scalar_subquery().is_not(False))
+    return _marked(select(*wanted.c, TOKEN).where(not_deleted.scalar_subquery().is_not(False)))
+
+
+@variants()
+def try_lock(source: Source, many: bool) -> Any:
+    """`lock` for a claim or a batch, which passes over a line rather than wait for it."""
+    wanted, line = _wanted(source, many), KEY_LINES.alias("line")
+    stored = select(true()).where(*same_line(line, wanted))
+    is_free = found(stored.with_for_update(key_share=True, skip_locked=True))
+    return _marked(
+        select(*wanted.c, _token(many)).where(
+            is_free | ~found(stored) if source == "the new run's" else is_free
+        )
+    )
+
+
+def _marked(rows: Select[Any]) -> Any:
     statement = insert(KEY_LINES).from_select(list(KEY_LINES.c), rows)
     return statement.on_conflict_do_update(
         index_elements=_NAMES, set_={"locked_by": statement.excluded.locked_by}
     )
 
 
-def _is_mine(member: FromClause) -> Sql:
+def is_mine(member: FromClause, many: bool = False) -> Sql:
     line = KEY_LINES.alias("line")
-    return (
-        select(line.c.locked_by).where(*same_line(line, member)).correlate_except(line).scalar_subquery()
-        == TOKEN
-    )
+    return select(line.c.locked_by).where(*same_line(line, member)).correlate_except(
+        line
+    ).scalar_subquery() == _token(many)
 
 
-def is_locked() -> Sql:
+def around(source: Source, statements: list[Statement[Any]], many: bool) -> list[Statement[Any]]:
+    """The statements of a write that moves those lines."""
+    return [try_lock(source, True) if many else lock(source), *statements, settle(source, many)]
+
+
+def is_locked(many: bool = False) -> Sql:
     """Whether `lock` got this run's line. It did not if the run changed its key in between."""
-    return or_(RUNS.c.concurrency_key.is_(None), _is_mine(RUNS))
+    return or_(RUNS.c.concurrency_key.is_(None), is_mine(RUNS, many))
 
 
 def front(line: FromClause, place: str | None) -> Any:
@@ -108,9 +134,9 @@ def _placed(ids: Select[Any], place: str, *where: Sql) -> CTE:
 
 
 @variants()
-def settle(source: Source) -> Any:
+def settle(source: Source, many: bool = False) -> Any:
     """Makes the right run the first of each locked line, and drops the row of a line that is empty."""
-    wanted = _wanted(source)
+    wanted = _wanted(source, many)
     first, best = front(wanted, "first").lateral("first"), front(wanted, "behind").lateral("best")
     outranked = and_(first.c.queued, or_(~best.c.queued, best.c.arrival < first.c.arrival))
     facts = first.c.id.label("first_id"), best.c.id.label("best_id"), outranked.label("outranked")
@@ -118,7 +144,7 @@ def settle(source: Source) -> Any:
     lines = (
         select(wanted, *facts, is_empty.label("is_empty"))
         .select_from(wanted.outerjoin(first, true()).outerjoin(best, true()))
-        .where(_is_mine(wanted))
+        .where(is_mine(wanted, many))
         .cte("lines")
     )
     # A claim takes no line's lock. If one has just started the first run, that run keeps its key.
@@ -131,23 +157,6 @@ def settle(source: Source) -> Any:
     address = select(row_address(line)).where(*same_line(line, lines)).correlate(lines).scalar_subquery()
     empty = array_of(select(address).select_from(lines).where(lines.c.is_empty))
     return delete(KEY_LINES).where(among(row_address(KEY_LINES), empty)).add_cte(promoted)
-
-
-def _try_lock() -> Any:
-    wanted, line = _wanted("the runs'"), KEY_LINES.alias("line")
-    free = (
-        select(line)
-        .where(*same_line(line, wanted))
-        .with_for_update(key_share=True, skip_locked=True)
-        .lateral("free")
-    )
-    rows = select(free.c.agent, free.c.concurrency_key, TOKEN).join_from(wanted, free, true())
-    statement = insert(KEY_LINES).from_select(
-        list(KEY_LINES.c), rows
-    )  # each conflicts, with a row that is ours
-    return statement.on_conflict_do_update(
-        index_elements=_NAMES, set_={"locked_by": statement.excluded.locked_by}
-    )
 
 
 def _admit() -> Any:
@@ -163,14 +172,12 @@ def _admit() -> Any:
     come = unindexed(and_(run.c.key_place == "later", run.c.available_at <= NOW))
     ready = (
         select(run.c.id)
-        .where(come, _is_mine(run), can_settle)
+        .where(come, is_mine(run), can_settle)
         .with_for_update(of=run, key_share=True, skip_locked=True)
     )
     ids = array_of(each(IDS, lambda id: ready.where(run.c.id == id)))
     return update(RUNS).where(among(RUNS.c.id, ids)).values(key_place="behind").returning(RUNS.c.id)
 
 
-TRY_LOCK: Final = write(_try_lock)
-"""`lock("the runs'")` for a claim, which passes over a line rather than wait for it."""
 ADMIT: Final = write(_admit)
 """Lets those of `ids` that were for later, and whose time has come, join their lines. It never waits."""

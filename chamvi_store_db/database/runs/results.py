@@ -27,6 +27,7 @@ _large_values: Final = itemgetter(*_LARGE)
 _LEFT_OUT: Final = b""
 RETURNED: Final = [RUNS.c[column.name] for column in RUN_COLUMNS if column.name != "option_digests"]
 """For a write's RETURNING, where Citus refuses the functions of `bounded_columns`."""
+RETURNED_NAMES: Final = [column.name for column in RETURNED]
 
 
 def bounded_columns(runs: FromClause, room: Sql | None = None) -> list[Sql]:

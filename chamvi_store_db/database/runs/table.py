@@ -1,10 +1,12 @@
 """Writing runs on PostgreSQL, with their keys' lines and the runs that wait for them."""
 
+import functools
 import secrets
 from collections.abc import Mapping
 from typing import Any, Final
 
-from sqlalchemy import and_, case, select, true
+from msgspec import Struct
+from sqlalchemy import FromClause, and_, case, select, true
 from sqlalchemy.dialects.postgresql import insert
 
 from chamvi_store_db.database.base import known_scope, scope_gate
@@ -13,7 +15,7 @@ from chamvi_store_db.database.execution.commands import Tuples
 from chamvi_store_db.database.execution.executor import Executor, Params
 from chamvi_store_db.database.execution.statements import Statement, qualified, read, variants
 from chamvi_store_db.database.runs import key_lines, updates, waits
-from chamvi_store_db.database.runs.results import GET, completed
+from chamvi_store_db.database.runs.results import GET, RETURNED_NAMES, completed
 from chamvi_store_db.database.sql import RUNS, Sql, found, param, params
 from chamvi_store_db.database.wakeups import DatabaseWakeups
 from chamvi_store_db.models.runs import ARRIVALS
@@ -39,17 +41,17 @@ def insert_run(values: Mapping[str, Sql], *where: Sql) -> Any:
     return insert(RUNS).from_select(list(row), select(*row.values()).where(*where))
 
 
-def joining(keyed: bool) -> dict[str, Sql]:
+def place_in(line: FromClause, *also: Sql) -> Sql:
     """A run that finds its line free is first at once, which spares `settle` a second version of its row."""
+    place, first = param(RUNS.c.key_place), key_lines.front(line, "first").with_only_columns(true())
+    return case((and_(place == "behind", *also, ~found(first)), "first"), else_=place).label("key_place")
+
+
+def joining(keyed: bool) -> dict[str, Sql]:
     if not keyed:
         return {}
-    line, place = (
-        select(*(param(RUNS.c[name]).label(name) for name in ("agent", "concurrency_key"))).subquery("line"),
-        param(RUNS.c.key_place),
-    )
-    first = key_lines.front(line, "first").with_only_columns(true())
-    chosen = select(case((and_(place == "behind", ~found(first)), "first"), else_=place).label("place"))
-    apart = chosen.select_from(line).cte("place").prefix_with("MATERIALIZED")
+    line = select(*key_lines.given_line()).subquery("line")
+    apart = select(place_in(line)).select_from(line).cte("place").prefix_with("MATERIALIZED")
     return {"key_place": select(apart).scalar_subquery()}
 
 
@@ -63,6 +65,27 @@ def _insert(keyed: bool, bound: bool) -> Any:
         .cte("inserted")
     )
     return select(select(inserted.c.id).exists().label("inserted")).where(*gate)
+
+
+class _Steps(Struct, frozen=True):
+    """What decides the statements of a change."""
+
+    shape: updates.Shape
+    ties: Ties
+    lines: key_lines.Source
+    wakes: bool
+    arrives: bool
+
+
+@functools.lru_cache(512)
+def _changing(steps: _Steps, many: bool) -> tuple[Statement[Any], tuple[Statement[Any], ...]]:
+    """The statement that changes the run, and all that go together."""
+    statements = [main := updates.change_run(steps.shape, steps.ties, many)]
+    if steps.arrives:
+        statements.insert(0, updates.arrive_anew(steps.shape, steps.ties))
+    if steps.wakes:
+        statements.append(waits.wake("each call's id" if many else "id"))
+    return main, tuple(key_lines.around(steps.lines, statements, many) if steps.ties.keyed else statements)
 
 
 def named(statement: Statement[Any], rows: Tuples) -> list[Any]:
@@ -92,7 +115,7 @@ class DatabaseRunTable(RunTable):
         statements = [statement]
         if params["key_place"] is not None:
             params = {**params, "token": new_token()}
-            statements = [key_lines.lock("the new run's"), statement, key_lines.settle("the new run's")]
+            statements = key_lines.around("the new run's", statements, False)
         results = self._executor.run_together(
             *((each, params) for each in statements),
             then=self.wakeups.notice,
@@ -119,29 +142,26 @@ class DatabaseRunTable(RunTable):
             if (old := self.get(id)) is None:
                 return None
             change, lines = _between_lines(old, change, params), "the old and the new"
-        shape = updates.bind(change, params)
-        statements = [main := updates.change_run(shape, ties, False)]
-        if change.moves and change.columns.get("status") == "queued":
-            params["arrivals"] = qualified(self._executor.schema, ARRIVALS.name)
-            statements.insert(0, updates.arrive_anew(shape, ties))
-        if ties.awaited and change.columns.get("status") in TERMINAL:
-            statements.append(waits.wake(False))
+        shape, status = updates.bind(change, params), change.columns.get("status")
+        wakes, arrives = ties.awaited and status in TERMINAL, change.moves and status == "queued"
         if ties.keyed:
             params["token"] = new_token()
-            statements = [key_lines.lock(lines), *statements, key_lines.settle(lines)]
-        ends_quietly = change.columns.get("status") in TERMINAL and not (any(ties) or self.wakeups.saw_limits)
+        if arrives:
+            params["arrivals"] = qualified(self._executor.schema, ARRIVALS.name)
+        ends_quietly = status in TERMINAL and not (ties.keyed or ties.awaited or self.wakeups.saw_limits)
         then = self.wakeups.notice if may_wake(change) and not ends_quietly else None
+        steps = _Steps(shape, ties, lines, wakes, arrives)
 
         def alone() -> Tuples:
+            main, statements = _changing(steps, False)
             results = self._executor.run_together(*((each, params) for each in statements), then=then)
             return results[statements.index(main)]
 
-        if len(statements) > 1 or shape.binds_scope:
+        if arrives or lines != "the run's" or shape.binds_scope:
             rows = alone()
         else:
-            batch = updates.change_run(shape, ties, True)
-            rows = self._executor.run_grouped(batch, Call(params, (id,), then), alone)
-        return self.whole(named(main, rows), change.columns)
+            rows = self._executor.run_grouped(_changing(steps, True)[1], Call(params, (id,), then), alone)
+        return self.whole([dict(zip(RETURNED_NAMES, row, strict=True)) for row in rows], change.columns)
 
     def whole(self, rows: list[Any], written: Mapping[str, object]) -> RunRow | None:
         """The one run that a write returned, if it returned any."""

@@ -99,11 +99,11 @@ def assignments(shape: Shape) -> dict[str, Sql]:
     return values
 
 
-def _allowed(shape: Shape, ties: Ties) -> list[Sql]:
+def _allowed(shape: Shape, ties: Ties, many: bool = False) -> list[Sql]:
     """A change that can move others is refused for a tie that the statements around it do not look after."""
     where = conditions(shape)
     if shape.moves:
-        where.append(key_lines.is_locked() if ties.keyed else unindexed(RUNS.c.concurrency_key.is_(None)))
+        where.append(key_lines.is_locked(many) if ties.keyed else unindexed(RUNS.c.concurrency_key.is_(None)))
         where += [] if ties.awaited else [~RUNS.c.awaited]
     return where
 
@@ -114,7 +114,7 @@ def change_run(shape: Shape, ties: Ties, many: bool) -> Any:
     if not many:
         statement = statement.where(*matches(RUNS, "id"), *_allowed(shape, ties))
         return select(*bounded_columns(statement.returning(*RETURNED).cte("changed")))
-    runs, share = locked_runs(True, _allowed(shape, ties)), literal(RESULT_BYTES).op("/")(CALL_COUNT)
+    runs, share = locked_runs(True, _allowed(shape, ties, True)), literal(RESULT_BYTES).op("/")(CALL_COUNT)
     changed = statement.where(row_of(RUNS, runs)).returning(*RETURNED, runs.c.number).cte("changed")
     return select(*bounded_columns(changed, share), changed.c.number)
 

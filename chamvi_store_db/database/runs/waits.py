@@ -5,11 +5,12 @@ are counted, or finds the mark and goes on to `wake`, which starts late enough t
 """
 
 from collections.abc import Mapping
-from typing import Any, Final
+from typing import Any, Final, Literal
 
 from sqlalchemy import and_, case, func, select, true, update
 from sqlalchemy.dialects.postgresql import insert
 
+from chamvi_store_db.database.calls import of_each, of_first
 from chamvi_store_db.database.execution.statements import variants, write
 from chamvi_store_db.database.runs.results import RETURNED, bounded_columns
 from chamvi_store_db.database.runs.updates import Shape, assignments, conditions
@@ -84,10 +85,10 @@ def pause_for(shape: Shape) -> Any:
 
 
 @variants()
-def wake(many: bool) -> Any:
-    """Counts down in each run that waits for `id`, or for one of `ids`, if that has ended."""
-    run = RUNS.alias("run")
-    which = among(run.c.id, IDS) if many else run.c.id == param(run.c.id)
+def wake(source: Literal["id", "ids", "each call's id"]) -> Any:
+    """Counts down in each run that waits for one of those, if that has ended."""
+    run, id = RUNS.alias("run"), param(RUNS.c.id)
+    which = run.c.id == id if source == "id" else among(run.c.id, IDS if source == "ids" else of_each(id))
     ended = select(run.c.id).where(which, run.c.awaited, unindexed(run.c.status.in_(TERMINAL)))
     settled = (
         update(WAITS)
@@ -108,7 +109,9 @@ def wake(many: bool) -> Any:
         )
         .values(
             waits_left=RUNS.c.waits_left - fewer,
-            updated_at=case((over, NOW), else_=RUNS.c.updated_at),
+            updated_at=case(
+                (over, of_first(NOW) if source == "each call's id" else NOW), else_=RUNS.c.updated_at
+            ),
             **_woken_if(over, {}),
         )
     )
