@@ -18,7 +18,7 @@ _MOST_IDLE: Final = 500
 
 
 class _Runner(greenlet):  # type: ignore[misc]
-    """It switches to its parent with something to await, or with the call's result in a tuple."""
+    """It switches to its parent with something to await, or with the call's result in a list, to take out."""
 
     __slots__ = ()
     __sqlalchemy_greenlet_provider__ = True  # which lets SQLAlchemy's `await_only` suspend it
@@ -35,9 +35,9 @@ _detached: Final[set[asyncio.Task[None]]] = set()  # a loop keeps only weak refe
 
 def _serve() -> None:
     """It holds no value between two calls. An exception ends it."""
-    result: list[Any] = [None]
+    result: list[Any] = []
     while True:
-        function, args, options = getcurrent().parent.switch((result.pop(),))
+        function, args, options = getcurrent().parent.switch(result)
         result.append(function(*args, **options))
         del function, args, options
 
@@ -53,7 +53,7 @@ def _runner(context: contextvars.Context | None) -> _Runner:
 
 
 async def _follow(runner: _Runner, wanted: Any) -> Any:
-    while type(wanted) is not tuple:
+    while type(wanted) is not list:
         try:
             value = await wanted
         except BaseException as error:
@@ -63,7 +63,7 @@ async def _follow(runner: _Runner, wanted: Any) -> Any:
     if len(idle := _idle.runners) < _MOST_IDLE:
         runner.gr_context = None
         idle.append(runner)
-    return wanted[0]
+    return wanted.pop()
 
 
 async def bridged(function: Callable[P, T], /, *args: P.args, **options: P.kwargs) -> T:
@@ -77,7 +77,7 @@ def detach(work: Callable[[], object]) -> None:
     context = contextvars.copy_context()
     runner = _runner(context)
     wanted = runner.switch(work, (), {})
-    if type(wanted) is not tuple:
+    if type(wanted) is not list:
         runner.parent = getcurrent().parent
         following = _follow(runner, _next_turn(wanted))
         following.send(None)  # so that even a task that is cancelled before its start tells the runner

@@ -93,6 +93,67 @@ async def test_submits_turns_and_finishes_each_share_one_commit(url, admin, prox
 
 
 @on_loop
+async def test_runs_with_a_concurrency_key_share_commits_and_keep_their_order(url, admin, proxy):
+    async with opened(url, 0) as (store, _, _):
+        queue = store.queue
+        await queue.submit("a", id="x0", concurrency_key="x")
+        ids = ["y0", "x1", "z0", "y1", "z1", "x2", "y2", "z2"]
+        await together(queue.submit("a", id=id, key=id, concurrency_key=id[0]) for id in ids)
+        assert commits(admin, "chamvi_runs") == 2
+        for place in "012":
+            runs = await queue.claim_next("worker", TTL, limit=COUNT)
+            assert sorted(run.id for run in runs) == [key + place for key in "xyz"]
+            await together(queue.finish(run, "completed") for run in runs)
+        assert commits(admin, "chamvi_runs") == 3
+        assert admin.value("SELECT count(*) FROM chamvi_key_lines") == 0
+
+
+@on_loop
+async def test_children_share_commits_and_the_last_wakes_its_parent(url, admin, proxy):
+    async with opened(url, 2) as (store, _, (parent, cancelled)):
+        queue = store.queue
+        await queue.cancel(cancelled.id)
+        parents = [cancelled, *[parent] * 6]
+        stillborn, *claims = await together(queue.submit("child", parent=each) for each in parents)
+        assert (await store.runs.find_one(stillborn.run_id)).status == "cancelled"
+        assert commits(admin, "chamvi_runs WHERE status = 'queued'") == 1
+        await queue.pause_for(parent, [claim.run_id for claim in claims])
+        children = await queue.claim_next("worker", TTL, limit=COUNT)
+        for some, status in (children[:3], "waiting"), (children[3:], "interrupted"):
+            await together(queue.finish(child, "completed") for child in some)
+            assert (await store.runs.find_one(parent.id)).status == status
+        assert commits(admin, "chamvi_runs WHERE status = 'completed'") == 2
+
+
+@on_loop
+async def test_a_locked_line_or_parent_holds_up_only_its_own_calls(url, admin, proxy):
+    async with opened(url, 1) as (store, _, (parent,)):
+        queue = store.queue
+        await together(queue.submit("a", id=key, concurrency_key=key) for key in "xyz")
+        held, *free = await queue.claim_next("worker", TTL, limit=COUNT)
+        with admin.connection.transaction():
+            admin.execute("SELECT FROM chamvi_key_lines WHERE concurrency_key = 'x' FOR UPDATE")
+            admin.execute("SELECT FROM chamvi_runs WHERE id = %s FOR UPDATE", [parent.id])
+            calls = [
+                queue.finish(held, "completed"),
+                queue.submit("a", concurrency_key="x"),
+                queue.submit("child", parent=parent),
+            ]
+            stuck = list(map(asyncio.ensure_future, calls))
+            await asyncio.gather(
+                *(queue.finish(run, "completed") for run in free),
+                *(queue.submit("a", concurrency_key=key) for key in "vw"),
+                *(queue.submit("child", parent=held) for _ in range(2)),
+            )
+            assert not any(call.done() for call in stuck)
+        assert commits(admin, "chamvi_runs WHERE id IN ('y', 'z')") == 1
+        assert commits(admin, "chamvi_runs WHERE concurrency_key IN ('v', 'w')") == 1
+        assert commits(admin, "chamvi_runs WHERE parent_id = 'x'") == 1
+        await asyncio.gather(*stuck)
+        assert len(await queue.claim_next("worker", TTL, agent="a", limit=COUNT)) == 3
+
+
+@on_loop
 async def test_claims_of_one_run_share_a_commit_if_their_terms_are_the_same(url, admin, proxy):
     async with opened(url, 0) as (store, _, _):
         ids = [claim.run_id for claim in await store.queue.submit_many("a", range(5))]

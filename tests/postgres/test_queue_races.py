@@ -9,10 +9,12 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 
+import pytest
 from sqlalchemy import make_url, select, true
 from sqlalchemy.exc import DBAPIError
 
 from chamvi_store_db import TERMINAL, ChamviError, create_database_store, create_store_engine
+from chamvi_store_db.database.execution import batches
 from chamvi_store_db.database.execution.statements import write
 from chamvi_store_db.database.runs import key_lines
 from tests.support.operators import connect
@@ -144,7 +146,9 @@ def run_race(url, seed, until=None):
     return found, sum((racer.result() for racer in racers), Counter()), unfinished
 
 
-def test_racing_calls_strand_no_run_and_break_no_key_wait_or_limit(database_url):
+@pytest.mark.parametrize("least", [batches._LEAST_CALLS, 1], ids=["as they come", "all in batches"])
+def test_racing_calls_strand_no_run_and_break_no_key_wait_or_limit(database_url, monkeypatch, least):
+    monkeypatch.setattr(batches, "_LEAST_CALLS", least)
     found, outcomes, unfinished = run_race(database_url, seed=1)
     assert (found, unfinished) == (set(), 0)
     assert outcomes.keys() <= {"done", "conflict"}

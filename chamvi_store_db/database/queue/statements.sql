@@ -163,10 +163,10 @@ LEFT OUTER JOIN (claimed
 
 UPDATE chamvi_runs
 SET claim_expires_at=$1::timestamptz, updated_at=$2::timestamptz, claim_floor=CASE WHEN
-    (chamvi_runs.claim_floor >= $3::timestamptz) THEN chamvi_runs.claim_floor ELSE $1::timestamptz END,
-    claim_lapsed=false
-WHERE chamvi_runs.id = $4::TEXT AND (chamvi_runs.status IN ('running')) IS true AND (chamvi_runs.claim_owner =
-    $5::TEXT) IS true AND NOT ((chamvi_runs.claim_expires_at > $6::timestamptz AND NOT
+    (chamvi_runs.claim_floor - $2::timestamptz >= $1::timestamptz - chamvi_runs.claim_floor) THEN
+    chamvi_runs.claim_floor ELSE $1::timestamptz END, claim_lapsed=false
+WHERE chamvi_runs.id = $3::TEXT AND (chamvi_runs.status = 'running') IS true AND (chamvi_runs.claim_owner =
+    $4::TEXT) IS true AND NOT ((chamvi_runs.claim_expires_at > $2::timestamptz AND NOT
     chamvi_runs.claim_lapsed) IS NOT true AND
     (SELECT true
     FROM chamvi_agent_limits
@@ -178,7 +178,7 @@ RETURNING chamvi_runs.cancel_requested, timezone('UTC', chamvi_runs.claim_expire
 WITH run AS
   (SELECT chamvi_runs.id, false AS is_later
   FROM chamvi_runs
-  WHERE (chamvi_runs.status IN ('running')) IS true AND (chamvi_runs.claim_owner = $1::TEXT) IS true AND NOT
+  WHERE (chamvi_runs.status = 'running') IS true AND (chamvi_runs.claim_owner = $1::TEXT) IS true AND NOT
       ((chamvi_runs.claim_expires_at > $2::timestamptz AND NOT chamvi_runs.claim_lapsed) IS NOT true AND
       (SELECT true
       FROM chamvi_agent_limits
@@ -206,13 +206,14 @@ outcome AS MATERIALIZED
   FROM run)
 UPDATE chamvi_runs
 SET error=CASE WHEN outcome.advanced THEN NULL ELSE chamvi_runs.error END, waiting=CASE WHEN outcome.advanced
-    THEN NULL ELSE chamvi_runs.waiting END, claim_expires_at=$14::timestamptz, updated_at=$15::timestamptz,
+    THEN NULL ELSE chamvi_runs.waiting END, claim_expires_at=$14::timestamptz, updated_at=$2::timestamptz,
     answer=CASE WHEN outcome.advanced THEN NULL ELSE chamvi_runs.answer END, attempts=CASE WHEN
     outcome.advanced THEN 0 ELSE chamvi_runs.attempts END, approval_id=CASE WHEN outcome.advanced THEN NULL
     ELSE chamvi_runs.approval_id END, wait_artifact_ids=CASE WHEN outcome.advanced THEN NULL ELSE
     chamvi_runs.wait_artifact_ids END, option_digests=CASE WHEN outcome.advanced THEN NULL ELSE
-    chamvi_runs.option_digests END, claim_floor=CASE WHEN (chamvi_runs.claim_floor >= $16::timestamptz) THEN
-    chamvi_runs.claim_floor ELSE $14::timestamptz END, claim_lapsed=false
+    chamvi_runs.option_digests END, claim_floor=CASE WHEN (chamvi_runs.claim_floor - $2::timestamptz >=
+    $14::timestamptz - chamvi_runs.claim_floor) THEN chamvi_runs.claim_floor ELSE $14::timestamptz END,
+    claim_lapsed=false
 FROM outcome
 WHERE chamvi_runs.id = $3::TEXT AND outcome.id IS NOT NULL
 RETURNING chamvi_runs.cancel_requested, timezone('UTC', chamvi_runs.claim_expires_at) AS claim_expires_at;
@@ -226,7 +227,7 @@ WITH run AS
     WHERE chamvi_checkpoints.run_id = $1::TEXT AND chamvi_checkpoints.step_index >= $2::INTEGER LIMIT 1) IS
         NULL AS is_later
   FROM chamvi_runs
-  WHERE (chamvi_runs.status IN ('running')) IS true AND (chamvi_runs.claim_owner = $3::TEXT) IS true AND
+  WHERE (chamvi_runs.status = 'running') IS true AND (chamvi_runs.claim_owner = $3::TEXT) IS true AND
       chamvi_runs.id = $4::TEXT FOR NO KEY UPDATE),
 heads AS
   (INSERT INTO chamvi_checkpoints (run_id, epoch, step_index, finish_reason, created_at,
@@ -270,7 +271,7 @@ RETURNING chamvi_runs.cancel_requested, timezone('UTC', chamvi_runs.claim_expire
 WITH run AS
   (SELECT chamvi_runs.id, false AS is_later
   FROM chamvi_runs
-  WHERE (chamvi_runs.status IN ('running')) IS true AND (chamvi_runs.claim_owner = $1::TEXT) IS true AND
+  WHERE (chamvi_runs.status = 'running') IS true AND (chamvi_runs.claim_owner = $1::TEXT) IS true AND
       chamvi_runs.id = $2::TEXT FOR NO KEY UPDATE),
 saved AS
   (UPDATE chamvi_checkpoints
@@ -296,8 +297,8 @@ steps AS
         output, $21::JSON AS error, $22::timestamptz AS started_at, $23::timestamptz AS finished_at, $24::JSON
         AS usage, $25::TEXT AS key) AS step ON true)
 UPDATE chamvi_runs
-SET error=$26::JSON, waiting=$27::JSON, updated_at=$28::timestamptz, answer=$29::JSON, attempts=$30::INTEGER,
-    approval_id=$31::TEXT, wait_artifact_ids=$32::TEXT[], option_digests=$33::BYTEA[]
+SET error=NULL, waiting=NULL, updated_at=$26::timestamptz, answer=NULL, attempts=0, approval_id=NULL,
+    wait_artifact_ids=NULL, option_digests=NULL
 FROM saved
 WHERE chamvi_runs.id = $2::TEXT AND saved.id IS NOT NULL
 RETURNING chamvi_runs.cancel_requested, timezone('UTC', chamvi_runs.claim_expires_at) AS claim_expires_at;
@@ -329,8 +330,8 @@ WITH claims AS
 renewed AS
   (UPDATE chamvi_runs
   SET claim_expires_at=$4::timestamptz, updated_at=$5::timestamptz, claim_floor=CASE WHEN
-      (chamvi_runs.claim_floor >= $6::timestamptz) THEN chamvi_runs.claim_floor ELSE $4::timestamptz END,
-      claim_lapsed=false
+      (chamvi_runs.claim_floor - $3::timestamptz >= $4::timestamptz - chamvi_runs.claim_floor) THEN
+      chamvi_runs.claim_floor ELSE $4::timestamptz END, claim_lapsed=false
   WHERE chamvi_runs.id = any(array(
         (SELECT claims.id
         FROM claims
@@ -356,7 +357,7 @@ ON CONFLICT (agent, concurrency_key) DO UPDATE
 SET locked_by = excluded.locked_by;
 
 WITH parent AS
-  (SELECT parent.status = 'cancelled' OR parent.cancel_requested AS stopped
+  (SELECT parent.status = 'cancelled' OR parent.cancel_requested IS true AS stopped
   FROM chamvi_runs AS parent
   WHERE parent.id = $1::TEXT FOR KEY SHARE),
 place AS MATERIALIZED
@@ -366,7 +367,7 @@ place AS MATERIALIZED
       WHERE member.agent = line.agent AND member.concurrency_key = line.concurrency_key AND member.key_place =
           'first'
       ORDER BY member.key_place, member.status = 'queued', member.arrival LIMIT 1) IS NULL) THEN 'first' ELSE
-          $2::TEXT END AS place
+          $2::TEXT END AS key_place
   FROM
     (SELECT $3::TEXT AS agent, $4::TEXT AS concurrency_key) AS line),
 inserted AS
@@ -390,7 +391,7 @@ inserted AS
         $40::BYTEA[], $41::timestamptz, CASE WHEN
     (SELECT parent.stopped
     FROM parent) THEN NULL ELSE
-    (SELECT place.place
+    (SELECT place.key_place
     FROM place) END, $42::timestamptz
   ON CONFLICT (id) DO NOTHING
   RETURNING chamvi_runs.id)
@@ -483,8 +484,9 @@ paused AS
       (SELECT count(*) AS count_1
       FROM pending) = 0) THEN NULL ELSE $7::timestamptz END, answer=$8::JSON, attempts=$9::INTEGER,
           approval_id=$10::TEXT, wait_artifact_ids=$11::TEXT[], option_digests=$12::BYTEA[], claim_floor=CASE
-          WHEN (chamvi_runs.claim_floor >= $13::timestamptz) THEN chamvi_runs.claim_floor ELSE $5::timestamptz
-          END, claim_lapsed=false, wait_id=$14::BIGINT, waits_left=
+          WHEN (chamvi_runs.claim_floor - $13::timestamptz >= $5::timestamptz - chamvi_runs.claim_floor) THEN
+          chamvi_runs.claim_floor ELSE $5::timestamptz END, claim_lapsed=false, wait_id=$14::BIGINT,
+          waits_left=
     (SELECT count(*) AS count_1
     FROM pending)
   WHERE chamvi_runs.id = $15::TEXT AND (chamvi_runs.status IN ('running')) IS true AND
@@ -740,14 +742,15 @@ WITH changed AS
       ('completed', 'failed', 'cancelled')) THEN NULL WHEN ($1::TEXT != 'queued' AND chamvi_runs.key_place =
       'first' AND chamvi_runs.agent = chamvi_runs.agent AND chamvi_runs.concurrency_key =
       chamvi_runs.concurrency_key) THEN 'first' WHEN ($1::TEXT = 'queued' AND $9::timestamptz >
-      $14::timestamptz) THEN 'later' ELSE 'behind' END, claim_floor=CASE WHEN (chamvi_runs.claim_floor >=
-      $15::timestamptz) THEN chamvi_runs.claim_floor ELSE $6::timestamptz END, claim_lapsed=false
-  WHERE chamvi_runs.id = $16::TEXT AND (chamvi_runs.status IN ('running')) IS true AND
-      (chamvi_runs.claim_owner = $17::TEXT) IS true AND (chamvi_runs.concurrency_key IS NULL OR
+      $14::timestamptz) THEN 'later' ELSE 'behind' END, claim_floor=CASE WHEN (chamvi_runs.claim_floor -
+      $14::timestamptz >= $6::timestamptz - chamvi_runs.claim_floor) THEN chamvi_runs.claim_floor ELSE
+      $6::timestamptz END, claim_lapsed=false
+  WHERE chamvi_runs.id = $15::TEXT AND (chamvi_runs.status IN ('running')) IS true AND
+      (chamvi_runs.claim_owner = $16::TEXT) IS true AND (chamvi_runs.concurrency_key IS NULL OR
       (SELECT line.locked_by
       FROM chamvi_key_lines AS line
       WHERE line.agent = chamvi_runs.agent AND line.concurrency_key = chamvi_runs.concurrency_key) =
-          $18::BIGINT)
+          $17::BIGINT)
   RETURNING chamvi_runs.id, chamvi_runs.agent, chamvi_runs.status, chamvi_runs.trigger,
       chamvi_runs.concurrency_key, chamvi_runs.thread, chamvi_runs.output, chamvi_runs.error,
       chamvi_runs.usage, chamvi_runs.waiting, chamvi_runs.taint, chamvi_runs.claim_owner,
@@ -882,8 +885,8 @@ WITH changed AS
   SET status=$1::TEXT, waiting=$2::JSON, claim_owner=$3::TEXT, claim_expires_at=$4::timestamptz,
       updated_at=$5::timestamptz, available_at=$6::timestamptz, answer=$7::JSON, attempts=$8::INTEGER,
       approval_id=$9::TEXT, wait_artifact_ids=$10::TEXT[], option_digests=$11::BYTEA[], claim_floor=CASE WHEN
-      (chamvi_runs.claim_floor >= $12::timestamptz) THEN chamvi_runs.claim_floor ELSE $4::timestamptz END,
-      claim_lapsed=false
+      (chamvi_runs.claim_floor - $12::timestamptz >= $4::timestamptz - chamvi_runs.claim_floor) THEN
+      chamvi_runs.claim_floor ELSE $4::timestamptz END, claim_lapsed=false
   WHERE chamvi_runs.id = $13::TEXT AND (chamvi_runs.status IN ('running')) IS true AND
       (chamvi_runs.claim_owner = $14::TEXT) IS true AND (chamvi_runs.cancel_requested IS NOT true) IS true
   RETURNING chamvi_runs.id, chamvi_runs.agent, chamvi_runs.status, chamvi_runs.trigger,
@@ -1014,18 +1017,19 @@ SET status=$1::TEXT, output=$2::JSON, error=$3::JSON, waiting=$4::JSON, claim_ow
     ('completed', 'failed', 'cancelled')) THEN NULL WHEN ($1::TEXT != 'queued' AND chamvi_runs.key_place =
     'first' AND chamvi_runs.agent = chamvi_runs.agent AND chamvi_runs.concurrency_key =
     chamvi_runs.concurrency_key) THEN 'first' WHEN ($1::TEXT = 'queued' AND $9::timestamptz >
-    $14::timestamptz) THEN 'later' ELSE 'behind' END, claim_floor=CASE WHEN (chamvi_runs.claim_floor >=
-    $15::timestamptz) THEN chamvi_runs.claim_floor ELSE $6::timestamptz END, claim_lapsed=false
-WHERE chamvi_runs.id = any($16::TEXT[]) AND (chamvi_runs.status IN ('queued', 'running', 'waiting',
+    $14::timestamptz) THEN 'later' ELSE 'behind' END, claim_floor=CASE WHEN (chamvi_runs.claim_floor -
+    $14::timestamptz >= $6::timestamptz - chamvi_runs.claim_floor) THEN chamvi_runs.claim_floor ELSE
+    $6::timestamptz END, claim_lapsed=false
+WHERE chamvi_runs.id = any($15::TEXT[]) AND (chamvi_runs.status IN ('queued', 'running', 'waiting',
     'interrupted')) IS true AND (chamvi_runs.status != 'running' OR chamvi_runs.claim_expires_at IS NULL OR
-    chamvi_runs.claim_expires_at <= $17::timestamptz) IS true AND (chamvi_runs.concurrency_key IS NULL OR
+    chamvi_runs.claim_expires_at <= $16::timestamptz) IS true AND (chamvi_runs.concurrency_key IS NULL OR
     (SELECT line.locked_by
     FROM chamvi_key_lines AS line
     WHERE line.agent = chamvi_runs.agent AND line.concurrency_key = chamvi_runs.concurrency_key) =
-        $18::BIGINT) AND
+        $17::BIGINT) AND
   (SELECT true
   FROM chamvi_runs AS child
-  WHERE child.parent_id = $19::TEXT AND child.is_child LIMIT 1) IS NULL;
+  WHERE child.parent_id = $18::TEXT AND child.is_child LIMIT 1) IS NULL;
 
 WITH settled AS
   (UPDATE chamvi_run_waits
