@@ -1,12 +1,11 @@
 """Group commit: calls of one kind that wait at the same moment go out as one statement.
 
-There is no timer. A batch goes when it is full, when it holds its share of the callers, or when no more are
-coming. So a crowd takes turns in groups: while the server stores one, this process prepares the next.
+There is no timer. A batch goes when it is full, when it holds about half of the callers, or when no other is
+under way. So a crowd takes turns in two groups: while the server stores one, this process prepares the other.
 
 A batch's statement serves only the calls that it can serve at once. Each of the others is then made alone.
 """
 
-import os
 import threading
 from collections.abc import Callable, Hashable, Mapping
 from operator import length_hint
@@ -24,12 +23,11 @@ from chamvi_store_db.database.execution.patience import shielded
 T = TypeVar("T")
 
 _LEAST_CALLS: Final = 2
-MOST_CALLS: Final = int(os.environ.get("MOST", 64))
+_WORTH_HASTE: Final = 8
+"""A smaller batch waits for the end of the event loop's turn, even if it has its share."""
+MOST_CALLS: Final = 64
 _MOST_BYTES: Final = 512_000
-_LANES: Final = int(os.environ.get("LANES", 3))
-K = float(os.environ.get("K", 1))
-MIN = int(os.environ.get("MIN", 4))
-W = int(os.environ.get("W", 3))
+_LANES: Final = 3
 _STALLED: Final = 0.02
 """The seconds after which a statement, which may be waiting for a lock, gives up its lane."""
 
@@ -96,17 +94,20 @@ class _Line:
             batch.subjects.update(call.subjects)
             batch.size += call.size
             count = len(batch.calls)
-            has_share = (
-                count >= MIN and 0 < len(self.callers) - count <= K * count and len(self.lanes) < _LANES
-            )
-            return batch, (has_share or count == MOST_CALLS or batch.size >= _MOST_BYTES) and self._close(
-                batch
-            )
+            if count == MOST_CALLS or batch.size >= _MOST_BYTES:
+                return batch, self._close(batch)
+            if count > 1 and self._has_share(count):
+                if _WORTH_HASTE <= count < len(self.callers):
+                    return batch, self._close(batch)
+                batch.calls[0].set()
+            return batch, False
 
     def gather(self, batch: _Batch) -> bool:
-        """Waits until a lane is free. `False` if another caller has sent the batch by then."""
+        """Waits until the batch may go. `False` if another caller has sent it by then."""
         let_others_run()
-        while self.gathering is batch and len(latest := self.lanes[-W:]) == W:
+        while (
+            self.gathering is batch and (latest := self.lanes[-1:]) and not self._has_share(len(batch.calls))
+        ):
             if (left := latest[0] + _STALLED - monotonic()) <= 0:
                 break
             batch.calls[0].wait(left)
@@ -121,11 +122,15 @@ class _Line:
         with self.lock:
             self.lanes.remove(batch.lane)
             following = self.gathering
-        if following and len(self.lanes) < W:
+        if following:
             following.calls[0].set()
         for call in (*batch.calls, *batch.repeats):
             call.is_over = True
             call.set()
+
+    def _has_share(self, count: int) -> bool:
+        """Whether that is about half of the callers. Up to three callers never wait for one another."""
+        return len(self.lanes) < _LANES and 2 * count + 2 >= len(self.callers)
 
     def _close(self, batch: _Batch) -> bool:
         self.gathering = None
