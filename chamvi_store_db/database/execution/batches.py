@@ -97,7 +97,7 @@ class _Line:
             if count == MOST_CALLS or batch.size >= _MOST_BYTES:
                 return batch, self._close(batch)
             if count > 1 and self._has_share(count):
-                if _WORTH_HASTE <= count < len(self.callers):
+                if _WORTH_HASTE <= count < len(self.callers) <= 2 * count:
                     return batch, self._close(batch)
                 batch.calls[0].set()
             return batch, False
