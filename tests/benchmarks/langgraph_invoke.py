@@ -1,31 +1,35 @@
 """A whole `invoke` of an unchanged LangGraph graph, on `ChamviSaver` and on the official Postgres saver."""
 
 import asyncio
+import itertools
 import random
-from contextlib import AsyncExitStack, ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from functools import partial
 
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.checkpoint.postgres import PostgresSaver
-from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from langgraph.graph import END, START, MessagesState, StateGraph
-from psycopg_pool import AsyncConnectionPool, ConnectionPool
 
-from chamvi_store_db import asyncio as aio
 from chamvi_store_db.integrations.langgraph import ChamviSaver
-from tests.benchmarks.harness import duration, libpq, medians, new_store, table, unique
-from tests.benchmarks.langgraph_peer import CONNECTION
+from tests.benchmarks.harness import duration, table, unique
+from tests.benchmarks.loads import some
+from tests.benchmarks.ours import async_store, sync_store
+from tests.benchmarks.peers import Result, Row, langgraph
+from tests.benchmarks.rounds import OURS, PROCESSES, Setup, compare, median
 from tests.benchmarks.workload import text
 
-# The invokes on one thread, the turns of each, the characters of a message, and the rounds.
+SECONDS = 3
+# The threads that talk at once, the invokes on each, the turns of an invoke, and the characters of a message.
 LOADS = {
-    "2 turns": (1, 2, 400, 41),
-    "10 turns": (1, 10, 400, 11),
-    "25 turns": (1, 25, 400, 7),
-    "25 turns of 4 kB messages": (1, 25, 4000, 5),
-    "100 turns": (1, 100, 400, 3),
-    "25 invokes on one thread": (25, 1, 400, 5),
+    "2 turns": (1, 1, 2, 400),
+    "25 turns": (1, 1, 25, 400),
+    "25 turns of 4 kB messages": (1, 1, 25, 4000),
+    "100 turns": (1, 1, 100, 400),
+    "25 invokes on one thread": (1, 25, 1, 400),
+    "16 at once, 10 turns": (16, 1, 10, 400),
+    "16 at once, 10 invokes on each thread": (16, 10, 1, 400),
+    "200 at once, 2 turns": (200, 1, 2, 400),
 }
 
 
@@ -60,55 +64,94 @@ def agent(turns, size, is_async):
     )
 
 
-def talk(invoke, invokes, turns):
-    config = {"configurable": {"thread_id": unique("thread")}}
-    for _ in range(invokes):
-        state = invoke({"messages": [HumanMessage("Where is my order?")]}, config)
-    assert len(state["messages"]) == 2 * invokes * turns
+@contextmanager
+def sync_savers(url):
+    with sync_store(url) as (store, _):
+        yield [ChamviSaver(store)]
 
 
-def rows(savers, run=None):
-    for name, (invokes, turns, size, rounds) in LOADS.items():
-        sides = {}
-        for side, saver in savers.items():
-            graph = agent(turns, size, run is not None).compile(saver)
-            invoke = (lambda *args, graph=graph: run(graph.ainvoke(*args))) if run else graph.invoke
-            sides[side] = partial(talk, invoke, invokes, turns)
-        times = medians(sides, rounds=rounds, warm=1 + rounds // 5)
-        best = min(times["connection"], times["pool"])
-        ours, memory = times["ours"], times["memory"]
-        yield name, duration(ours), duration(best), f"{best / ours:.2f}x", f"{best / memory:.2f}x"
+@asynccontextmanager
+async def async_savers(url):
+    async with async_store(url) as (store, _):
+        yield [ChamviSaver(store)]
+
+
+def in_memory(url):
+    return nullcontext([InMemorySaver()])
+
+
+def new_thread():
+    return {"configurable": {"thread_id": unique("thread")}}
+
+
+def question():
+    return {"messages": [HumanMessage("Where is my order?")]}
+
+
+async def invoking(setup, meter, threads, invokes, turns, size):
+    with setup() as savers, ThreadPoolExecutor(threads) as pool:
+        graphs = [agent(turns, size, False).compile(saver) for saver in savers]
+
+        def talk(graph):
+            config = new_thread()
+            for _ in range(invokes):
+                graph.invoke(question(), config)
+            return config["configurable"]["thread_id"]
+
+        while True:
+            with meter.timing(threads) as sample:
+                ids = list(pool.map(talk, itertools.islice(itertools.cycle(graphs), threads)))
+            for id in some(ids):
+                state = graphs[0].get_state({"configurable": {"thread_id": id}})
+                assert len(state.values["messages"]) == 2 * invokes * turns
+            yield sample
+
+
+async def ainvoking(setup, meter, threads, invokes, turns, size):
+    async with setup() as savers:
+        graphs = [agent(turns, size, True).compile(saver) for saver in savers]
+
+        async def talk(graph):
+            config = new_thread()
+            for _ in range(invokes):
+                await graph.ainvoke(question(), config)
+            return config["configurable"]["thread_id"]
+
+        while True:
+            with meter.timing(threads) as sample:
+                ids = await asyncio.gather(*map(talk, itertools.islice(itertools.cycle(graphs), threads)))
+            for id in some(ids):
+                state = await graphs[0].aget_state({"configurable": {"thread_id": id}})
+                assert len(state.values["messages"]) == 2 * invokes * turns
+            yield sample
+
+
+def rows():
+    for method, workload, savers in (
+        ("invoke", invoking, "sync_savers"),
+        ("ainvoke", ainvoking, "async_savers"),
+    ):
+        for name, (threads, invokes, turns, size) in LOADS.items():
+            if threads <= 16 or method == "ainvoke":
+                peers = langgraph(savers, connections=min(threads, 16))
+                work = partial(workload, threads=threads, invokes=invokes, turns=turns, size=size)
+                yield Row(
+                    f"`{method}`, {name}", 2, work, {OURS: Setup(f"langgraph_invoke:{savers}"), **peers}
+                )
+
+
+ROWS = tuple(rows())
 
 
 def main(server):
-    """The official saver is timed on one connection and on a pool, and its better time counts."""
-    header = ["", "ChamviSaver", "Official saver", "Speed", "InMemorySaver's speed"]
-    with new_store(server) as (store, engine), ExitStack() as stack:
-        url = engine.url.render_as_string(hide_password=False)
-        official = stack.enter_context(PostgresSaver.from_conn_string(libpq(url)))
-        official.setup()
-        pool = stack.enter_context(ConnectionPool(libpq(url), kwargs=CONNECTION))
-        savers = {"ours": ChamviSaver(store), "connection": official, "pool": PostgresSaver(pool)}
-        table("A LangGraph invoke", header, rows(savers | {"memory": InMemorySaver()}))
+    """The time is for each thread. With `InMemorySaver`, nearly all of it is LangGraph's own."""
+    PROCESSES.set_forkserver_preload([__name__, "tests.benchmarks.langgraph_peer"])
 
-        async def open_savers(stack):
-            engine = aio.create_store_engine(url)
-            stack.push_async_callback(engine.dispose)
-            pool = await stack.enter_async_context(
-                AsyncConnectionPool(libpq(url), kwargs=CONNECTION, open=False)
-            )
-            return {
-                "ours": ChamviSaver(aio.create_database_store(engine)),
-                "connection": await stack.enter_async_context(
-                    AsyncPostgresSaver.from_conn_string(libpq(url))
-                ),
-                "pool": AsyncPostgresSaver(pool),
-                "memory": InMemorySaver(),
-            }
+    def measure(row):
+        alone = row._replace(sides={OURS: Setup("langgraph_invoke:in_memory")})
+        floor = median(compare(server, alone, loop="uvloop", seconds=0)[OURS])
+        result = Result(row, compare(server, row, loop="uvloop", seconds=SECONDS))
+        return *result.against_best(), duration(floor)
 
-        with asyncio.Runner() as runner:
-            opened = AsyncExitStack()
-            try:
-                table("A LangGraph ainvoke", header, rows(runner.run(open_savers(opened)), runner.run))
-            finally:
-                runner.run(opened.aclose())
+    header = "Work", "Best peer", "Ours", "Theirs", "Ratio", "Target", "`InMemorySaver`"
+    table("A LangGraph invoke", header, map(measure, ROWS))

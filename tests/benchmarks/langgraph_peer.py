@@ -87,34 +87,44 @@ def load(saver, id):
 
 
 @contextmanager
-def sync_turns(url, turns, *, connections=1, pool=False, pipeline=False, deltas=True):
-    """The runs share one saver on a pool, or take turns at savers that hold a connection each."""
-    _, calls = record(turns, Deltas if deltas else Snapshots)
+def sync_savers(url, *, connections=1, pool=False, pipeline=False):
+    """One saver on a pool, or savers that hold a connection each, for the runs to take turns at."""
     with PostgresSaver.from_conn_string(url) as saver:
         saver.setup()  # which cannot run in a pipeline
     with ExitStack() as stack:
         if pool:
             source = stack.enter_context(ConnectionPool(url, min_size=connections, kwargs=CONNECTION))
-            savers = [PostgresSaver(source)]
+            yield [PostgresSaver(source)]
         else:
             opening = partial(PostgresSaver.from_conn_string, url, pipeline=pipeline)
-            savers = [stack.enter_context(opening()) for _ in range(connections)]
+            yield [stack.enter_context(opening()) for _ in range(connections)]
+
+
+@asynccontextmanager
+async def async_savers(url, *, connections=1, pool=False, pipeline=False):
+    async with AsyncPostgresSaver.from_conn_string(url) as saver:
+        await saver.setup()
+    async with AsyncExitStack() as stack:
+        if pool:
+            source = AsyncConnectionPool(url, min_size=connections, kwargs=CONNECTION, open=False)
+            yield [AsyncPostgresSaver(await stack.enter_async_context(source))]
+        else:
+            opening = partial(AsyncPostgresSaver.from_conn_string, url, pipeline=pipeline)
+            yield [await stack.enter_async_context(opening()) for _ in range(connections)]
+
+
+@contextmanager
+def sync_turns(url, turns, *, deltas=True, **settings):
+    _, calls = record(turns, Deltas if deltas else Snapshots)
+    with sync_savers(url, **settings) as savers:
         ring = itertools.cycle(savers)
         yield Runs(lambda: replay(next(ring), unique("thread"), calls), partial(load, savers[0]))
 
 
 @asynccontextmanager
-async def async_turns(url, turns, *, connections=1, pool=False, pipeline=False):
+async def async_turns(url, turns, **settings):
     graph, calls = record(turns)
-    async with AsyncExitStack() as stack:
-        reader = await stack.enter_async_context(AsyncPostgresSaver.from_conn_string(url))
-        await reader.setup()
-        if pool:
-            source = AsyncConnectionPool(url, min_size=connections, kwargs=CONNECTION, open=False)
-            savers = [AsyncPostgresSaver(await stack.enter_async_context(source))]
-        else:
-            opening = partial(AsyncPostgresSaver.from_conn_string, url, pipeline=pipeline)
-            savers = [await stack.enter_async_context(opening()) for _ in range(connections)]
+    async with async_savers(url, **settings) as savers, AsyncPostgresSaver.from_conn_string(url) as reader:
         ring, compiled = itertools.cycle(savers), graph.compile(reader)
 
         async def run():

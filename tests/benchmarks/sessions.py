@@ -1,6 +1,8 @@
 """`ChamviSession` against the OpenAI Agents SDK's `SQLAlchemySession`, whose best set-up is shown."""
 
+import asyncio
 from contextlib import asynccontextmanager
+from copy import copy
 from functools import partial
 
 from agents.extensions.memory import SQLAlchemySession
@@ -9,6 +11,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from chamvi_store_db.integrations.openai_agents import ChamviSession
 from tests.benchmarks.harness import table, unique
+from tests.benchmarks.loads import some
 from tests.benchmarks.ours import async_store
 from tests.benchmarks.peers import Result, Row
 from tests.benchmarks.rounds import OURS, PROCESSES, Setup, compare
@@ -45,16 +48,18 @@ async def ours(url):
 
 
 @asynccontextmanager
-async def theirs(url, *, driver):
+async def theirs(url, *, driver, connections=20):
     """Autocommit is no option, since it creates a session in a savepoint."""
-    engine = create_async_engine(make_url(url).set(drivername=f"postgresql+{driver}"))
+    address = make_url(url).set(drivername=f"postgresql+{driver}")
+    engine = create_async_engine(address, pool_size=connections, max_overflow=0)
     session = SQLAlchemySession("first", engine=engine, create_tables=True)
     await session.get_items()
 
     def renamed(id):
         """A new object would define its tables again, and compile its statements again."""
-        session.session_id = id
-        return session
+        twin = copy(session)
+        twin.session_id = id
+        return twin
 
     yield renamed
     await engine.dispose()
@@ -83,16 +88,22 @@ async def getting(setup, meter, *, turns, limit=None, calls=40):
             yield sample
 
 
-async def chatting(setup, meter, *, turns=25):
+async def chatting(setup, meter, *, chats=1, turns=25):
+    work = [turn(number) for number in range(turns)]
+
+    async def chat(session):
+        for each in work:
+            await session.get_items()
+            for batch in each:
+                await session.add_items(batch)
+
     async with setup() as new_session:
         while True:
-            session, work = new_session(unique()), [turn(number) for number in range(turns)]
-            with meter.timing(turns) as sample:
-                for each in work:
-                    await session.get_items()
-                    for batch in each:
-                        await session.add_items(batch)
-            assert await session.get_items() == items(turns)
+            sessions = [new_session(unique()) for _ in range(chats)]
+            with meter.timing(chats * turns) as sample:
+                await asyncio.gather(*map(chat, sessions))
+            for session in some(sessions):
+                assert await session.get_items() == items(turns)
             yield sample
 
 
@@ -101,8 +112,13 @@ SIDES = {
     "SQLAlchemySession, asyncpg": Setup("sessions:theirs", driver="asyncpg"),
     "SQLAlchemySession, psycopg": Setup("sessions:theirs", driver="psycopg"),
 }
+CROWDED = SIDES | {
+    "SQLAlchemySession, asyncpg, a pool of 4": Setup("sessions:theirs", driver="asyncpg", connections=4)
+}
 ROWS = (
     Row("A turn's calls, in a chat of 25", 3, chatting, SIDES),
+    Row("A turn's calls, 16 chats of 10 at once", 3, partial(chatting, chats=16, turns=10), CROWDED),
+    Row("A turn's calls, 200 chats of 2 at once", 3, partial(chatting, chats=200, turns=2), CROWDED),
     Row("`add_items`", 3, adding, SIDES),
     Row("`get_items`, 100 items", 3, partial(getting, turns=25), SIDES),
     Row("`get_items`, the last 20 of 2,000", 3, partial(getting, turns=500, limit=20), SIDES),
