@@ -54,9 +54,9 @@ class Streams(Repository):
             rows.checked_entries(entries, "entries"),
             rows.checked_entries(if_absent, "if_absent"),
         )
-        rows.check_size([*replaced, *kept], "entries")
+        size = rows.checked_size(replaced + kept, "entries")
         deleted = limits.lookups(delete, "delete", limits.NAME)
-        keys = [*deleted, *(entry.key for entry in (*replaced, *kept))]
+        keys = deleted + [entry.key for entry in replaced + kept]
         if len(set(keys)) < len(keys):
             raise invalid("entries", "must not repeat a key, nor share one with if_absent or delete")
         required = [
@@ -64,7 +64,7 @@ class Streams(Repository):
             for key, tag in limits.mapping({} if requires is None else requires, "requires").items()
         ]
         parts = {"replaced": replaced, "kept": kept, "deleted": deleted, "required": required}
-        return self._changed("write", stream, fence, once, run_id, **parts).applied
+        return self._changed("write", stream, fence, once, run_id, size=size, **parts).applied
 
     def append(
         self,
@@ -81,8 +81,8 @@ class Streams(Repository):
         `False`, with nothing stored, if `once` was used before.
         """
         entries = rows.appended_entries(items, tag)
-        rows.check_size(entries, "items")
-        return self._changed("append", stream, fence, once, run_id, kept=entries).applied
+        size = rows.checked_size(entries, "items")
+        return self._changed("append", stream, fence, once, run_id, kept=entries, size=size).applied
 
     def pop(self, stream: Id, *, fence: Run | None = None, once: Id | None = None) -> StreamEntry | None:
         """Removes the entry with the last key, and gives it. A repeat of `once` gives the same again."""

@@ -43,11 +43,14 @@ class StreamChange(NamedTuple):
     kept: Sequence[StreamEntry] = ()
     deleted: Sequence[str] = ()
     required: Sequence[tuple[str, str | None]] = ()
+    size: int = 0
+    """The bytes of its entries."""
 
 
 class StreamOutcome(NamedTuple):
     applied: bool
-    existed: bool
+    existed: bool = True
+    """It counts only for a deletion."""
     popped: StreamEntry | None = None
     run: Mapping[str, Any] | None = None
     """The status and the claim's owner that the fence saw."""
@@ -63,6 +66,8 @@ def receipt(stream: str, once: object) -> bytes:
 
 
 def _data(data: Any, field: str) -> bytes:
+    if type(data) is bytes and len(data) <= limits.VALUE_BYTES:
+        return data
     if not isinstance(data, bytes | bytearray | memoryview):
         raise invalid(field, f"must be bytes, not {type(data).__name__}")
     if memoryview(data).nbytes > limits.VALUE_BYTES:
@@ -91,10 +96,11 @@ def appended_entries(items: object, tag: object) -> list[StreamEntry]:
     ]
 
 
-def check_size(entries: Iterable[StreamEntry], field: str) -> None:
-    size = sum(len(data) + len(key.encode()) + len(tag.encode()) for key, data, tag in entries)
+def checked_size(entries: Iterable[StreamEntry], field: str) -> int:
+    size = sum([len(data) + len(key.encode()) + len(tag.encode()) for key, data, tag in entries])
     if size > limits.CALL_BYTES:
         raise invalid(field, f"must take at most {limits.CALL_BYTES // 2**20} MiB in one call")
+    return size
 
 
 def _past(prefix: str) -> str:

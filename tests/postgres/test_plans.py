@@ -184,6 +184,12 @@ def in_batches(store):
             store.queue.record_progress(
                 run, steps=[samples.make_step(run.id, key="a")], checkpoint=checkpoint, renew=TTL
             )
+        for fence in (None, run):
+            entries, kept = [StreamEntry("a", b"")], [StreamEntry("b", b"")]
+            store.streams.write(
+                "stream-5000", entries, if_absent=kept, delete=["key-1"], requires={"c": None}, fence=fence
+            )
+            store.streams.append("stream-5000", [b""], fence=fence)
         for id in ("child", "sibling"):
             store.queue.submit("support", id=id, key=id, parent=run, concurrency_key="children")
         store.queue.pause_for(run, ["child", "sibling"])
@@ -234,6 +240,8 @@ def a_long_stream(store):
     for keys in (["key-1"], ["key-2", "key-3"], [f"key-{n}" for n in range(4, 10)]):
         entries, kept = ([StreamEntry(key + end, b"") for key in keys] for end in "ab")
         streams.write(id, entries, if_absent=kept, delete=keys, requires=dict.fromkeys(keys, ""), fence=run)
+    large = [StreamEntry("large", bytes(100_000))]
+    streams.write(id, large, delete=["key-11"], requires={"key-12": ""})
     streams.write(id, delete=["key-10"]), streams.append(id, [b""], fence=run)
     streams.find_ranges(id, [KeyRange("key-777")] * 6)
     streams.append(id, [b"", b""], fence=run, once="append")
