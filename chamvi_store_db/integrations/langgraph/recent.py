@@ -24,9 +24,26 @@ class Items(Remembered):
     size = 0
     link: Link | None = None
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._empty: list[Any] = []
+        """Most containers in a message are empty, and one look at each tells whether it still is."""
+
+    def starts(self, messages: list[Any], count: int) -> bool:
+        return not any(self._empty) and super().starts(messages, count)
+
     def _copy(self, value: Any, levels: int) -> Any:
+        if (kind := type(value)) is list and not value:
+            self._empty.append(value)
+            return []
         copy = super()._copy(value, levels)
-        return set(copy) if type(value) is set else copy  # a serde would store the name of a subclass
+        return set(copy) if kind is set else copy  # a serde would store the name of a subclass
+
+    def _copy_dict(self, value: dict[Any, Any], levels: int) -> dict[Any, Any]:
+        if value:
+            return super()._copy_dict(value, levels)
+        self._empty.append(value)
+        return {}
 
 
 @dataclass

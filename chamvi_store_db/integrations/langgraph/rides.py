@@ -4,9 +4,13 @@ LangGraph hands over both in the background, a moment apart. Sent apart, they wo
 lock and each wait for the disk. No call returns before its own entries are committed.
 """
 
+import asyncio
 import threading
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Hashable
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import partial
+from time import monotonic
 from typing import Final
 
 from cachetools import LRUCache
@@ -15,25 +19,28 @@ from chamvi_store_db.concurrency import Signal
 from chamvi_store_db.integrations.langgraph.draft import Draft
 
 _PATIENCE: Final = 0.003
-"""The seconds that writes wait for a checkpoint."""
+"""The seconds that writes wait for a checkpoint, in a process that keeps up."""
+_TURNS: Final = 10
+"""How many turns of a busy event loop a checkpoint may come after its writes."""
+_MOST_PATIENCE: Final = 0.5
 _MOST_BYTES: Final = 50_000
 """Larger writes gain little, and together could pass the limit of one call."""
 _MOST_RIDERS: Final = 100
 
-Store = Callable[[Draft], bool]
 
-
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Rider:
     draft: Draft
-    arrived: Signal = field(default_factory=Signal)
-    is_stored: bool = False
+    wake: Callable[[], object]
+    is_stored: bool | None = None
+    """`None` until a write that held it has ended."""
 
 
 class Rides:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._waiting: dict[Hashable, list[_Rider]] = {}
+        self._under_way: set[Hashable] = set()
         self._passed: LRUCache[tuple[str, str], str | None] = LRUCache(1024)
         """For a thread's namespace, the checkpoint whose writes have missed their ride. `None` if all do."""
 
@@ -47,37 +54,66 @@ class Rides:
             passed = self._passed.get(place, "")
         return passed is not None and passed < checkpoint_id
 
-    def drive(self, route: Hashable, draft: Draft, store: Store) -> bool:
+    def drive(self, route: Hashable, draft: Draft, store: Callable[[Draft], bool]) -> bool:
         """Stores the draft with those that wait. If that fails, each of them goes by itself."""
         with self._lock:
-            riders = self._waiting.pop(route, [])
+            riders = self._waiting.pop(route, ())
+        self._under_way.add(route)
         is_stored = False
         try:
-            is_stored = store(draft.after(rider.draft for rider in riders) if riders else draft)
+            is_stored = store(draft.after([rider.draft for rider in riders]) if riders else draft)
         finally:
+            self._under_way.discard(route)
             for rider in riders:
                 rider.is_stored = is_stored
-                rider.arrived.set()
+                with suppress(RuntimeError):  # its loop has closed
+                    rider.wake()
         return is_stored
 
-    def ride(self, route: Hashable, draft: Draft, store: Store) -> None:
-        """For a draft that requires nothing."""
-        rider = _Rider(draft)
+    def ride(self, route: Hashable, draft: Draft) -> bool:
+        """Whether a write that came along has stored the draft, which must require nothing."""
+        arrived = Signal()
+        rider = _Rider(draft, arrived.set)
+        with closing(self._waits(route, rider, holds_a_thread=True)) as waits:
+            for seconds in waits:
+                arrived.wait(seconds)
+        return bool(rider.is_stored)
+
+    async def aride(self, route: Hashable, draft: Draft) -> bool:
+        loop, woken = asyncio.get_running_loop(), asyncio.Event()
+        rider = _Rider(draft, partial(loop.call_soon_threadsafe, woken.set))
+        with closing(self._waits(route, rider, holds_a_thread=False)) as waits:
+            for seconds in waits:
+                woken.clear()
+                timer = None if seconds is None else loop.call_later(seconds, woken.set)
+                await woken.wait()
+                if timer:
+                    timer.cancel()
+        return bool(rider.is_stored)
+
+    def _waits(
+        self, route: Hashable, rider: _Rider, *, holds_a_thread: bool
+    ) -> Generator[float | None, None, None]:
+        """The longest time of each wait for the rider to be woken.
+
+        A checkpoint is late if this process is, or if the write before it is still under way. A thread does
+        not wait for that, since LangGraph may need the thread for a node.
+        """
         with self._lock:
-            if fits := draft.size <= _MOST_BYTES and len(self._waiting.get(route, ())) < _MOST_RIDERS:
-                self._waiting.setdefault(route, []).append(rider)
-        if fits:
-            try:
-                has_arrived = rider.arrived.wait(_PATIENCE)
-            finally:
-                was_left = self._withdraw(route, rider)
-            if was_left:
-                self.drive(route, draft, store)
+            if rider.draft.size > _MOST_BYTES or len(self._waiting.get(route, ())) >= _MOST_RIDERS:
                 return
-            while not has_arrived:
-                has_arrived = rider.arrived.wait()
-        if not rider.is_stored:
-            store(draft)
+            self._waiting.setdefault(route, []).append(rider)
+        try:
+            began = monotonic()
+            yield _PATIENCE
+            waited = monotonic() - began
+            is_late = waited > 2 * _PATIENCE or route in self._under_way
+            if is_late and rider.is_stored is None and not holds_a_thread:
+                yield min(_TURNS * waited, _MOST_PATIENCE)
+        finally:
+            was_left = rider.is_stored is None and self._withdraw(route, rider)
+        while not was_left and rider.is_stored is None:
+            yield None
 
     def _withdraw(self, route: Hashable, rider: _Rider) -> bool:
         with self._lock:

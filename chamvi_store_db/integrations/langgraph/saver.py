@@ -27,7 +27,7 @@ from chamvi_store_db.errors import invalid
 from chamvi_store_db.integrations.langgraph import history, layout, upkeep
 from chamvi_store_db.integrations.langgraph.recent import Recent
 from chamvi_store_db.integrations.langgraph.rides import Rides
-from chamvi_store_db.integrations.langgraph.thread import CALLER, Caller, Thread
+from chamvi_store_db.integrations.langgraph.thread import CALLER, Caller, Ending, Thread
 from chamvi_store_db.limits import Id
 from chamvi_store_db.repositories.store import BuiltInStore
 from chamvi_store_db.worker import current_job
@@ -44,6 +44,10 @@ def _running_loop() -> asyncio.AbstractEventLoop | None:
 
 def _namespace(config: RunnableConfig) -> str:
     return config["configurable"].get("checkpoint_ns") or ""
+
+
+def _end_of_task(config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str) -> Ending:
+    return Ending(_namespace(config), config["configurable"]["checkpoint_id"], task_id, writes)
 
 
 def _place(found: CheckpointTuple) -> tuple[str, str]:
@@ -99,12 +103,18 @@ class ChamviSaver(BaseCheckpointSaver[str]):
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
-        self._block(self._put_writes, config, writes, task_id, task_path)
+        thread, ending = self._thread_of(config), _end_of_task(config, writes, task_id)
+        draft = thread.draft_writes(ending, task_path)
+        if not (thread.can_ride(draft, ending) and self._block(self._rides.ride, thread.route, draft)):
+            self._block(thread.write, draft, ending)
 
     async def aput_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
-        await self._await(self._put_writes, config, writes, task_id, task_path)
+        thread, ending = self._thread_of(config), _end_of_task(config, writes, task_id)
+        draft = thread.draft_writes(ending, task_path)
+        if not (thread.can_ride(draft, ending) and await self._rides.aride(thread.route, draft)):
+            await self._await(thread.write, draft, ending)
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
@@ -242,12 +252,6 @@ class ChamviSaver(BaseCheckpointSaver[str]):
         return self._thread_of(config).put(
             _namespace(config), get_checkpoint_id(config), checkpoint, metadata, new
         )
-
-    def _put_writes(
-        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str
-    ) -> None:
-        id = config["configurable"]["checkpoint_id"]
-        self._thread_of(config).put_writes(_namespace(config), id, writes, task_id, task_path)
 
     def _delta_history(
         self, config: RunnableConfig, channels: Sequence[str]

@@ -78,6 +78,8 @@ class Thread:
         self.stream = layout.STREAM_PREFIX + self.id
         self._job, escort = caller
         self._escort = escort if escort and escort.thread_id == self.id else None
+        self.route = self.id, self._job
+        """Writes that have the same one can be stored together."""
 
     def on(self, store: BuiltInStore) -> "Thread":
         """In a transaction, whose calls cannot be repeated one by one."""
@@ -190,7 +192,7 @@ class Thread:
             draft.add(StreamEntry(saved.key, layout.encode(saved), layout.run_tag(metadata.get("run_id"))))
             for task_path, task_id, writes in pending:
                 draft.add_writes(saved.writes.prefix, writes, task_id, task_path)
-            if is_stored := self._write(draft, Ending(namespace, id)):
+            if is_stored := self.write(draft, Ending(namespace, id)):
                 self.recent.keep(self.id, Head(saved, draft.lists), was_read=False)
             return is_stored
 
@@ -203,27 +205,25 @@ class Thread:
             store(None, [])
         return self.config(namespace, id)
 
-    def put_writes(
-        self, namespace: str, id: str, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str
-    ) -> None:
-        draft = Draft(self.serde)
-        draft.add_writes(layout.writes_of(namespace, id), writes, task_id, task_path)
-        self._write(draft, Ending(namespace, id, task_id, writes))
+    def draft_writes(self, ending: Ending, task_path: str) -> Draft:
+        assert ending.task_id is not None
+        draft, prefix = Draft(self.serde), layout.writes_of(ending.namespace, ending.checkpoint_id)
+        draft.add_writes(prefix, ending.writes, ending.task_id, task_path)
+        return draft
+
+    def can_ride(self, draft: Draft, ending: Ending) -> bool:
+        """Whether a task's writes should wait for a checkpoint. None follows a question or an error."""
+        place = self.id, ending.namespace
+        return not (self._escort or draft.entries) and self.rides.is_coming(place, ending.checkpoint_id)
+
+    def write(self, draft: Draft, ending: Ending) -> bool:
+        if self._escort:
+            return self._escort.write(draft, ending, lambda: self._store(draft))
+        return self.rides.drive(self.route, draft, self._store)
 
     def delete(self) -> None:
         self.change(self.store.streams.delete)
         self.recent.forget(self.id)
-
-    def _write(self, draft: Draft, ending: Ending) -> bool:
-        if self._escort:
-            return self._escort.write(draft, ending, lambda: self._store(draft))
-        route = self.id, self._job
-        # No checkpoint follows a question or an error.
-        is_result = ending.task_id is not None and not draft.entries
-        if is_result and self.rides.is_coming((self.id, ending.namespace), ending.checkpoint_id):
-            self.rides.ride(route, draft, self._store)
-            return True
-        return self.rides.drive(route, draft, self._store)
 
     def _store(self, draft: Draft) -> bool:
         return self.change(

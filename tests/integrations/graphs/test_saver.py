@@ -4,7 +4,9 @@ import asyncio
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from importlib import metadata
 
 import pytest
@@ -145,6 +147,47 @@ def test_writes_share_the_commit_of_the_next_checkpoint_or_else_go_alone(any_sto
     assert [each.result() for each in writing] == [None, None]
     assert saver.get_tuple(first).pending_writes == [("a", "log", "a"), ("b", "log", "b")]
     assert (len(commits), saver._rides._waiting) == (3 if fails else 1, {})
+
+
+@pytest.mark.parametrize("ending", ["a checkpoint", "none", "cancellation"])
+def test_writes_on_a_busy_loop_wait_longer_for_a_checkpoint_and_hold_no_thread(
+    any_store, monkeypatch, ending
+):
+    monkeypatch.setattr(rides, "_TURNS", 1 if ending == "none" else 10_000)
+    monkeypatch.setattr(rides, "_MOST_PATIENCE", 60)
+    saver, tasks = ChamviSaver(any_store), [f"{n:02}" for n in range(40)]
+
+    def put(id, config):
+        return saver.aput(config, {"id": id, "channel_values": {}, "channel_versions": {}}, {}, {})
+
+    async def play():
+        first = await put("1", thread())
+        writing = asyncio.gather(*(saver.aput_writes(first, [("log", task)], task) for task in tasks))
+        for _ in range(3):
+            await asyncio.sleep(0)
+            time.sleep(0.007)
+        if ending != "none":
+            assert len(saver._rides._waiting["t", None]) == len(tasks)
+        if ending == "a checkpoint":
+            await put("2", first)
+        elif ending == "cancellation":
+            writing.cancel()
+        with suppress(asyncio.CancelledError):
+            await writing
+        return [task for task, _, _ in saver.get_tuple(first).pending_writes]
+
+    assert asyncio.run(play()) == ([] if ending == "cancellation" else tasks)
+    assert saver._rides._waiting == {}
+
+
+@pytest.mark.parametrize("fill", [lambda item: item["list"].append(1), lambda item: item["dict"].update(a=1)])
+def test_an_empty_part_of_a_stored_item_that_is_filled_in_place_is_stored(any_store, fill):
+    saver, config, log = ChamviSaver(any_store), thread(), [{"list": [], "dict": {}}]
+    for id in "12":
+        checkpoint = {"id": id, "channel_values": {"log": log}, "channel_versions": {"log": id}}
+        config = saver.put(config, checkpoint, {}, {"log": id})
+        assert ChamviSaver(any_store).get_tuple(config).checkpoint["channel_values"] == {"log": log}
+        fill(log[0])
 
 
 def test_a_saver_sees_what_another_has_added_to_its_thread(any_store):
