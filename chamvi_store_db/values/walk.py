@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Collection, Iterator, Sized
+from collections.abc import Collection, Iterable, Iterator, Sized
 from typing import Any, Final
 
 from chamvi_store_db import limits
@@ -50,13 +50,11 @@ def encode_bytes(value: object, field: str, *, first_index: int = 0) -> bytes:
     raise error  # outside the handler, so that no cause holds the content
 
 
-def _room_after(children: Collection[Any], room: int, levels: int) -> int:
+def _room_after(children: Iterable[Any], room: int, levels: int) -> int:
     """A quick yes for the usual value, which is plain and small. Below zero, `_Walk` must decide."""
-    room -= 32 * len(children)  # more than any number here takes, and it bounds the time that this can waste
-    if room < 0:
-        return room
     for child in children:
         kind = type(child)
+        room -= 32  # more than any number here takes, and it bounds the time that this can waste
         if kind is str:
             room -= len(child)
         elif kind is dict and levels:
@@ -64,16 +62,13 @@ def _room_after(children: Collection[Any], room: int, levels: int) -> int:
                 names = "".join(child)
             except TypeError:
                 return -1
-            if (
-                not names.isascii()
-                or (room := _room_after(child.values(), room - len(names), levels - 1)) < 0
-            ):
-                return -1
+            room = _room_after(child.values(), room - len(names), levels - 1) if names.isascii() else -1
         elif kind is list and levels:
-            if (room := _room_after(child, room, levels - 1)) < 0:
-                return room
+            room = _room_after(child, room, levels - 1)
         elif not (child is None or kind is bool or ((kind is int or kind is float) and -1e18 < child < 1e18)):
             return -1
+        if room < 0:
+            break
     return room
 
 
