@@ -4,9 +4,9 @@ In a statement for many, each parameter stands for the value of the call whose `
 part of it selects from rows that have that column, and it returns a row for each call served, with it last.
 """
 
-from typing import Final
+from typing import Any, Final
 
-from sqlalchemy import CTE, FromClause, Integer, Table, bindparam, func, select, true
+from sqlalchemy import CTE, FromClause, Integer, Select, Table, bindparam, func, select, true
 from sqlalchemy.dialects.postgresql import ARRAY
 
 from chamvi_store_db.database.execution.statements import NUMBERS
@@ -29,6 +29,12 @@ def of_each(value: Sql) -> Sql:
 def of_first(value: Sql) -> Sql:
     """The first call's parameter, for one that may stand for them all."""
     return select(value).select_from(numbered()).limit(1).scalar_subquery()
+
+
+def for_each_call(lookup: Select[Any]) -> Select[Any]:
+    """A read of one row, for many calls."""
+    calls, row = numbered(), lookup.limit(1).lateral("found")
+    return select(row, calls.c.number).join_from(calls, row, true())
 
 
 def number(rows: FromClause) -> list[Sql]:

@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from datetime import datetime
+from functools import cached_property
 from typing import Any, Self
 
 from chamvi_store_db.clock import Clock
@@ -65,14 +66,27 @@ class BuiltInStore(StoreFields, ABC):
     def _moved(self, kind: type[Repository], backend: object, **changes: Any) -> Self:
         """The store with each repository of that kind made anew on `backend`. A user's own stays as it is."""
 
-        def make(part: Any) -> Any:
-            return type(part)(backend)
+        def move(name: str) -> Any:
+            if name == "_expiring":
+                return tuple(type(part)(backend) for part in self._expiring)  # type: ignore[call-arg]
+            part = getattr(self, name)
+            return type(part)(backend) if isinstance(part, kind) else part  # type: ignore[call-arg]
 
-        parts = {each.name: getattr(self, each.name) for each in fields(self)}
-        changes |= {name: make(part) for name, part in parts.items() if isinstance(part, kind)}
-        changes["_expiring"] = tuple(map(make, self._expiring))
-        return replace(self, **changes)
+        view = object.__new__(type(self))
+        vars(view).update(changes, _move=move)
+        return view
 
     def purge_expired(self, now: datetime | None = None, *, dry_run: bool = False) -> PurgeResult:
         """Deletes the idempotency keys and locks that have expired by `now`, or by the clock."""
         return PurgeResult(*(own.purge_expired(now, dry_run=dry_run) for own in self._expiring))
+
+
+def _made_on_first_use(name: str) -> cached_property[Any]:
+    """For a view, which as a rule uses one or two of its repositories. A store itself has them all."""
+    part: cached_property[Any] = cached_property(lambda view: view._move(name))
+    part.__set_name__(BuiltInStore, name)
+    return part
+
+
+for _field in fields(StoreFields):
+    setattr(BuiltInStore, _field.name, _made_on_first_use(_field.name))

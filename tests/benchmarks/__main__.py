@@ -14,6 +14,7 @@ PARTS = (
     "scale",
     "conversations",
     "workers",
+    "crowds",
     "tenants",
     "commands",
     "connections",

@@ -187,6 +187,18 @@ async def test_a_batch_keeps_every_column_and_gives_back_large_values(url, admin
 
 
 @on_loop
+async def test_the_large_values_that_a_batch_leaves_out_come_from_one_read(url, admin, proxy):
+    async with opened(url, 0) as (store, engine, _):
+        payloads, shown = [str(n) * 10_000 for n in range(COUNT)], []
+        await store.queue.submit_many("a", payloads)
+        runs = await store.queue.claim_next("worker", TTL, limit=COUNT)
+        event.listen(engine, "before_cursor_execute", lambda *arguments: shown.append(arguments[2]))
+        ended = await together(store.queue.finish(run, "completed") for run in runs)
+        assert [run.trigger.payload for run in ended] == payloads
+        assert len(shown) == 2
+
+
+@on_loop
 async def test_a_batch_is_bounded_in_calls_and_in_bytes(url, admin, proxy):
     async with opened(url, 0) as (store, _, _):
         await together(store.queue.submit("a") for _ in range(batches.MOST_CALLS + 2))

@@ -176,7 +176,9 @@ def in_batches(store):
     with patch.object(store._executor, "run_grouped", grouped):
         one_run(store)
         store.queue.submit(
-            "rare", conversation=ConversationBinding(store.conversations.resolve(samples.make_identity()), "")
+            "rare",
+            "x" * 30_000,
+            conversation=ConversationBinding(store.conversations.resolve(samples.make_identity()), ""),
         )
         (run,) = store.queue.claim_next("worker", TTL, agent="rare")
         for messages in ([1], [2]):

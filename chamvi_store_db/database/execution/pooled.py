@@ -88,8 +88,9 @@ class PoolExecutor(Executor):
                 (wanted[row[-1] - 1], row[:-1]) for rows in _send(commands, span, connection) for row in rows
             ]
 
+        reads = all(statement.reads for statement in statements)
         then = next((call.then for call in calls if call.then), None)
-        for call, row in _retrying(work, self._batch_terms, span, then=then and then()):
+        for call, row in _retrying(work, self._batch_terms, span, reads=reads, then=then and then()):
             call.rows = [row]
 
 

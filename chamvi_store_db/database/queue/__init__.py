@@ -16,8 +16,8 @@ from chamvi_store_db.database.queue import agent_limits, claim, intake, progress
 from chamvi_store_db.database.queue.cancelling import cancel_family
 from chamvi_store_db.database.queue.claimer import Claimer
 from chamvi_store_db.database.runs import key_lines, waits
-from chamvi_store_db.database.runs.results import RUN_COLUMNS
-from chamvi_store_db.database.runs.table import DatabaseRunTable, named, new_token
+from chamvi_store_db.database.runs.results import RUN_COLUMNS, named
+from chamvi_store_db.database.runs.table import DatabaseRunTable, new_token
 from chamvi_store_db.database.runs.updates import bind
 from chamvi_store_db.database.sql import IDS, RUNS, array_param, readables
 from chamvi_store_db.database.wakeups import POLL_INTERVAL

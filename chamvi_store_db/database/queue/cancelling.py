@@ -8,8 +8,8 @@ from chamvi_store_db.database.execution.commands import Afterwards
 from chamvi_store_db.database.execution.executor import Executor, Params
 from chamvi_store_db.database.execution.statements import Statement, read, variants
 from chamvi_store_db.database.runs import families, key_lines, waits
-from chamvi_store_db.database.runs.results import bounded_columns
-from chamvi_store_db.database.runs.table import named, new_token
+from chamvi_store_db.database.runs.results import bounded_columns, named
+from chamvi_store_db.database.runs.table import new_token
 from chamvi_store_db.database.runs.updates import Shape, assignments, bind, conditions
 from chamvi_store_db.database.sql import IDS, RUNS, Sql, among, found, matches, param
 from chamvi_store_db.repositories.queue.transitions import Cancel

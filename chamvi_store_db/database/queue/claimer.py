@@ -9,8 +9,8 @@ from chamvi_store_db.database.execution.executor import Executor, Params
 from chamvi_store_db.database.queue import claim
 from chamvi_store_db.database.queue.shortcut import Shortcut
 from chamvi_store_db.database.runs import key_lines
-from chamvi_store_db.database.runs.results import completed
-from chamvi_store_db.database.runs.table import named, new_token
+from chamvi_store_db.database.runs.results import completed, named
+from chamvi_store_db.database.runs.table import new_token
 from chamvi_store_db.database.wakeups import DatabaseWakeups
 from chamvi_store_db.repositories.queue.backend import ClaimRequest, Outlook
 from chamvi_store_db.rows.runs import RunRow

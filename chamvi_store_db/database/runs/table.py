@@ -88,10 +88,6 @@ def _changing(steps: _Steps, many: bool) -> tuple[Statement[Any], tuple[Statemen
     return main, tuple(key_lines.around(steps.lines, statements, many) if steps.ties.keyed else statements)
 
 
-def named(statement: Statement[Any], rows: Tuples) -> list[Any]:
-    return [dict(zip(statement.template[1], row, strict=True)) for row in rows]
-
-
 class DatabaseRunTable(RunTable):
     wakeups: DatabaseWakeups
 
