@@ -16,7 +16,7 @@ from packaging.requirements import Requirement
 ROOT = Path(__file__).parent.parent
 HOME = ROOT / ".venv-matrix"
 TOOLS = ["anyio", "pytest", "pytest-postgresql", "pytest-xdist"]
-TOPICS = "batches contract migrations pgbouncer plans races round_trips wakeups"
+TOPICS = "batches contract greenlets migrations pgbouncer plans races round_trips wakeups"
 # These runs of the contract suite send the same statements as the others, or none.
 REPEATS = ["TestMemory", "TestAsyncMemory", "TestTenantSchema", "TestUsing"]
 # Name: whether the dependencies are at their floors, SQLAlchemy's version, PostgreSQL's, and further tests.

@@ -40,6 +40,9 @@ def main():
         print(f"{len(told[event]):8,} {label}")
     print(f"{sum(bool(run.trigger.parent) for run in stored.runs.values()):8,} children")
     print(f"{max(entry.calls for entry in told['pulse']):8,} calls at once in one process, at the most")
+    print(f"{len(told['batch']):8,} batches")
+    print(f"{sum(entry.served for entry in told['batch']):8,} calls that a batch served")
+    print(f"{sum(entry.is_unknown for entry in told['batch']):8,} batches whose outcome was unknown")
     found = violations(told, stored)
     print()
     for guarantee, cases in found.items():

@@ -24,6 +24,7 @@ def test_no_guarantee_breaks_under_any_fault_and_the_checker_notices_each_forger
     assert {name: cases for name, cases in violations(told, stored).items() if cases} == {}
     assert faults.keys() == set(FAULTS)
     assert all(told[event] for event in ("failed", "refused", "loaded", "replied", "answered", "finished"))
+    assert any(entry.served > 1 for entry in told["batch"])
 
     assert FORGERIES.keys() == violations(told, stored).keys()
     for guarantee, forge in FORGERIES.items():

@@ -16,6 +16,7 @@ from sqlalchemy import event
 import chamvi_store_db
 from chamvi_store_db import asyncio as aio
 from chamvi_store_db import system_clock
+from chamvi_store_db.database.execution import batches
 from chamvi_store_db.records.runs import UNFINISHED
 from tests.chaos.agents import Agents, Tasks, Threads
 from tests.chaos.journal import OUTAGES, Journal, Overheard
@@ -117,10 +118,23 @@ async def _serve(kind, url, journal, switches):
         )
 
 
+def _note_batches(journal):
+    end = batches._Line.end
+
+    def noting(line, batch):
+        if len(batch.calls) > 1:
+            served = sum(call.rows is not None for call in batch.calls)
+            journal.note("batch", served=served, is_unknown=batch.calls[0].error is not None)
+        end(line, batch)
+
+    batches._Line.end = noting
+
+
 def main(kind, url, folder, switches, patch):
     logging.getLogger("chamvi_store_db.worker").disabled = True  # it warns of each fault
     type(system_clock).now = lambda _: datetime.now(UTC) + timedelta(seconds=switches.skew.value)
     if patch:
         patch()
+    _note_batches(journal := Journal(folder))
     with suppress(KeyboardInterrupt):
-        asyncio.run(_serve(kind, url, Journal(folder), switches))
+        asyncio.run(_serve(kind, url, journal, switches))

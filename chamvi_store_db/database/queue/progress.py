@@ -13,7 +13,7 @@ from chamvi_store_db.database.execution.commands import Tuples
 from chamvi_store_db.database.execution.executor import Executor
 from chamvi_store_db.database.execution.statements import variants
 from chamvi_store_db.database.queue.agent_limits import needs_room
-from chamvi_store_db.database.runs.updates import Shape, assignments, leased
+from chamvi_store_db.database.runs.updates import Shape, assignments, guarded, leased
 from chamvi_store_db.database.sql import (
     CHECKPOINTS,
     IDS,
@@ -34,6 +34,7 @@ from chamvi_store_db.database.sql import (
 )
 from chamvi_store_db.database.steps import FEW_STEPS, bind_steps, insert_steps
 from chamvi_store_db.records.runs import Progress
+from chamvi_store_db.repositories.queue import transitions
 from chamvi_store_db.repositories.queue.backend import ProgressWrite
 from chamvi_store_db.repositories.queue.transitions import ADVANCED
 from chamvi_store_db.rows.times import utc
@@ -56,7 +57,7 @@ class _Progress(Struct, frozen=True):
 def record(executor: Executor, write: ProgressWrite, delta: Delta | None) -> Progress | None:
     values: dict[str, object] = {
         "id": write.run_id,
-        "claim_owner": write.owner,
+        "if_claim_owner": write.owner,
         "now": write.now,
         "claim_expires_at": write.expires_at,
         "usage": write.usage,
@@ -91,8 +92,7 @@ def _record(shape: _Progress, many: bool) -> Any:
     values |= params(RUNS, ["usage"]) if shape.has_usage else {}
     values |= {name: constant(value) for name, value in ADVANCED.items()} if shape.advances else {}
     checkpoint = shape.checkpoint
-    fence = [unindexed(each) for each in (RUNS.c.status == "running", *matches(RUNS, "claim_owner"))]
-    fence += [~needs_room(RUNS)] if shape.needs_room else []
+    fence = guarded(transitions.owned_by("")) + ([~needs_room(RUNS)] if shape.needs_room else [])
     answer = RUNS.c.cancel_requested, readable(RUNS.c.claim_expires_at)
     if not (many or checkpoint or shape.steps):
         return update(RUNS).where(*matches(RUNS, "id"), *fence).values(values).returning(*answer)

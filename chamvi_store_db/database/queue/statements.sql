@@ -165,7 +165,7 @@ UPDATE chamvi_runs
 SET claim_expires_at=$1::timestamptz, updated_at=$2::timestamptz, claim_floor=CASE WHEN
     (chamvi_runs.claim_floor - $2::timestamptz >= $1::timestamptz - chamvi_runs.claim_floor) THEN
     chamvi_runs.claim_floor ELSE $1::timestamptz END, claim_lapsed=false
-WHERE chamvi_runs.id = $3::TEXT AND (chamvi_runs.status = 'running') IS true AND (chamvi_runs.claim_owner =
+WHERE chamvi_runs.id = $3::TEXT AND (chamvi_runs.status IN ('running')) IS true AND (chamvi_runs.claim_owner =
     $4::TEXT) IS true AND NOT ((chamvi_runs.claim_expires_at > $2::timestamptz AND NOT
     chamvi_runs.claim_lapsed) IS NOT true AND
     (SELECT true
@@ -178,7 +178,7 @@ RETURNING chamvi_runs.cancel_requested, timezone('UTC', chamvi_runs.claim_expire
 WITH run AS
   (SELECT chamvi_runs.id, false AS is_later
   FROM chamvi_runs
-  WHERE (chamvi_runs.status = 'running') IS true AND (chamvi_runs.claim_owner = $1::TEXT) IS true AND NOT
+  WHERE (chamvi_runs.status IN ('running')) IS true AND (chamvi_runs.claim_owner = $1::TEXT) IS true AND NOT
       ((chamvi_runs.claim_expires_at > $2::timestamptz AND NOT chamvi_runs.claim_lapsed) IS NOT true AND
       (SELECT true
       FROM chamvi_agent_limits
@@ -227,7 +227,7 @@ WITH run AS
     WHERE chamvi_checkpoints.run_id = $1::TEXT AND chamvi_checkpoints.step_index >= $2::INTEGER LIMIT 1) IS
         NULL AS is_later
   FROM chamvi_runs
-  WHERE (chamvi_runs.status = 'running') IS true AND (chamvi_runs.claim_owner = $3::TEXT) IS true AND
+  WHERE (chamvi_runs.status IN ('running')) IS true AND (chamvi_runs.claim_owner = $3::TEXT) IS true AND
       chamvi_runs.id = $4::TEXT FOR NO KEY UPDATE),
 heads AS
   (INSERT INTO chamvi_checkpoints (run_id, epoch, step_index, finish_reason, created_at,
@@ -271,7 +271,7 @@ RETURNING chamvi_runs.cancel_requested, timezone('UTC', chamvi_runs.claim_expire
 WITH run AS
   (SELECT chamvi_runs.id, false AS is_later
   FROM chamvi_runs
-  WHERE (chamvi_runs.status = 'running') IS true AND (chamvi_runs.claim_owner = $1::TEXT) IS true AND
+  WHERE (chamvi_runs.status IN ('running')) IS true AND (chamvi_runs.claim_owner = $1::TEXT) IS true AND
       chamvi_runs.id = $2::TEXT FOR NO KEY UPDATE),
 saved AS
   (UPDATE chamvi_checkpoints

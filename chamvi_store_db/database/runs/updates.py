@@ -26,27 +26,29 @@ class Shape(NamedTuple):
 
 
 def bind(change: Change, params: dict[str, object]) -> Shape:
-    """Moves the change's values into `params`, and gives the rest."""
+    """Moves the change's values into `params`, and gives the rest. A guard compares each column only once."""
     params.update(change.columns, now=change.now)
     guard: list[Condition] = []
     for column, operator, value in change.guard:
         if operator != "in":
-            params[f"if_{len(guard)}"], value = value, None
+            params[f"if_{column}"], value = value, None
         guard.append((column, operator, value))
     binds_scope = bool(change.columns.get("conversation_scope_id"))
     return Shape(tuple(guard), tuple(sorted(change.columns)), change.moves, change.is_retry, binds_scope)
 
 
-def conditions(shape: Shape) -> list[Sql]:
+def guarded(guard: Guard) -> list[Sql]:
     """An UPDATE that waits for its row tests these again on what the holder left."""
-    return [unindexed(_condition(*each, f"if_{n}")) for n, each in enumerate(shape.guard)] + scope_gate(
-        shape.binds_scope
-    )
+    return [unindexed(_condition(*each)) for each in guard]
 
 
-def _condition(name: str, operator: Operator, statuses: Any, parameter: str) -> Sql:
+def conditions(shape: Shape) -> list[Sql]:
+    return guarded(shape.guard) + scope_gate(shape.binds_scope)
+
+
+def _condition(name: str, operator: Operator, statuses: Any) -> Sql:
     column = RUNS.c[name]
-    value = param(column, parameter)
+    value = param(column, f"if_{name}")
     match operator:
         case "is":
             return column == value
