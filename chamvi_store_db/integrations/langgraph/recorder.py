@@ -12,8 +12,9 @@ from typing import Any, Final, TypeVar
 
 import msgspec
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
-from sqlalchemy.util import await_only, greenlet_spawn
+from sqlalchemy.util import await_only
 
+from chamvi_store_db.greenlets import bridged
 from chamvi_store_db.integrations.langgraph import layout
 from chamvi_store_db.integrations.langgraph.draft import Draft
 from chamvi_store_db.integrations.langgraph.nodes import Node, Nodes
@@ -66,7 +67,7 @@ class Recorder:
         return marks[0] if marks else None
 
     def call(self, method: Callable[..., T], *args: Any, **options: Any) -> T:
-        fitted = partial(greenlet_spawn, method) if self._attempt.runtime.is_async else method
+        fitted = partial(bridged, method) if self._attempt.runtime.is_async else method
         result: T = self._wait(self._attempt.lease.call(fitted, *args, **options))
         return result
 

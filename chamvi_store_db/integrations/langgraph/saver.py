@@ -19,11 +19,12 @@ from langgraph.checkpoint.base import (
     get_checkpoint_metadata,
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
-from sqlalchemy.util import await_only, greenlet_spawn
+from sqlalchemy.util import await_only
 
 from chamvi_store_db import limits
 from chamvi_store_db.asyncio import AsyncMemoryStore, AsyncStore
 from chamvi_store_db.errors import invalid
+from chamvi_store_db.greenlets import bridged
 from chamvi_store_db.integrations.langgraph import history, layout, upkeep
 from chamvi_store_db.integrations.langgraph.recent import Recent
 from chamvi_store_db.integrations.langgraph.rides import Rides
@@ -207,7 +208,7 @@ class ChamviSaver(BaseCheckpointSaver[str]):
             return work(*args)
         loop = self._loops[0]
         if loop is not None and loop.is_running() and _running_loop() is not loop:
-            return asyncio.run_coroutine_threadsafe(greenlet_spawn(work, *args), loop).result()
+            return asyncio.run_coroutine_threadsafe(bridged(work, *args), loop).result()
         if isinstance(self.store, AsyncMemoryStore) and _running_loop() is None:
             return work(*args)
         raise invalid(
@@ -219,7 +220,7 @@ class ChamviSaver(BaseCheckpointSaver[str]):
         if not self._is_async:
             return await asyncio.to_thread(work, *args)
         self._loops[0] = asyncio.get_running_loop()
-        return await greenlet_spawn(work, *args)
+        return await bridged(work, *args)
 
     def _thread(self, id: object, caller: Caller | None = None) -> Thread:
         return Thread(self._store, self.serde, self._recent, self._rides, id, caller or Caller(current_job()))
