@@ -1,5 +1,6 @@
 """What the memory store holds of one conversation."""
 
+from collections import Counter
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -25,6 +26,8 @@ class ItemLog:
     by_id: dict[str | None, StoredItem] = field(default_factory=dict)
     pending: set[int] = field(default_factory=set)
     unknown: set[int] = field(default_factory=set)
+    sent: Counter[str] = field(default_factory=Counter)
+    """How many items each run has sent."""
     is_by_time: bool = True
     """False once the clock has gone back between two items."""
 
@@ -40,20 +43,27 @@ class ItemLog:
     def put(self, item: StoredItem) -> None:
         """Adds the item, or gives it another status."""
         seq = item["seq"]
-        if self.by_seq and seq not in self.by_seq:
+        if seq in self.by_seq:
+            self._unmark(self.by_seq[seq])
+        elif self.by_seq:
             self.is_by_time &= next(reversed(self.by_seq.values()))["created_at"] <= item["created_at"]
         self.by_seq[seq] = self.by_id[item["id"]] = item
-        self._unmark(seq)
-        if item["status"] != "sent":
+        if item["status"] == "sent":
+            self.sent[item["run_id"]] += 1
+        else:
             (self.pending if item["status"] == "pending" else self.unknown).add(seq)
 
     def remove(self, item: StoredItem) -> None:
         del self.by_seq[item["seq"]], self.by_id[item["id"]]
-        self._unmark(item["seq"])
+        self._unmark(item)
 
-    def _unmark(self, seq: int) -> None:
-        self.pending.discard(seq)
-        self.unknown.discard(seq)
+    def _unmark(self, item: StoredItem) -> None:
+        self.pending.discard(item["seq"])
+        self.unknown.discard(item["seq"])
+        if item["status"] == "sent":
+            self.sent[run_id := item["run_id"]] -= 1
+            if not self.sent[run_id]:
+                del self.sent[run_id]
 
     def up_to(self, cutoff: datetime) -> Iterator[StoredItem]:
         select = takewhile if self.is_by_time else filter

@@ -86,7 +86,7 @@ class MemoryChat(Chat):
         return Tries(run["retries"] if run else None, receipt["retries"] if receipt else None)
 
     def count_sent(self, run_id: str) -> int:
-        return sum(item["run_id"] == run_id and item["status"] == "sent" for item in self._items)
+        return self._items.sent[run_id]
 
     def texts(self, seqs: list[int], keys: list[str]) -> Texts:
         items = (self._items.by_seq[seq] for seq in seqs)
