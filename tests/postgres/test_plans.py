@@ -175,6 +175,7 @@ def in_batches(store):
 
     with patch.object(store._executor, "run_grouped", grouped):
         one_run(store)
+        one_turn(store, "batched")
         store.queue.submit(
             "rare",
             "x" * 30_000,
@@ -198,10 +199,10 @@ def in_batches(store):
         store.queue.finish(*store.queue.claim_next("worker", TTL, agent="support"), "completed")
 
 
-def one_turn(store):
+def one_turn(store, last="run"):
     chats, identity = store.conversations, samples.make_identity()
     scope = chats.resolve(identity)
-    for id in ("first", "run"):
+    for id in ("first", last):
         store.runs.insert(make_run(id, status="completed"))
         chats.begin_turn(scope, id, "hello")
         chats.prepare_emit(scope, item_id=id, run_id=id, text="hi")

@@ -1,12 +1,15 @@
 """`conversations` on PostgreSQL: what is read or done without the lock."""
 
+from collections.abc import Callable
 from datetime import datetime
+from functools import partial
 from typing import Any, TypeVar
 
 from sqlalchemy import BigInteger, Table, bindparam, func, literal, select, tuple_, union, union_all
 from sqlalchemy.dialects.postgresql import insert
 
 from chamvi_store_db.database.base import DatabaseRepository
+from chamvi_store_db.database.conversations import replies
 from chamvi_store_db.database.conversations.locked_chat import DatabaseChatTable
 from chamvi_store_db.database.conversations.statements import (
     CHAT_COLUMNS,
@@ -16,6 +19,7 @@ from chamvi_store_db.database.conversations.statements import (
     THIS_CHAT,
     in_scope,
 )
+from chamvi_store_db.database.execution.batches import Call
 from chamvi_store_db.database.execution.executor import Executor
 from chamvi_store_db.database.execution.statements import Statement, read, write
 from chamvi_store_db.database.sql import (
@@ -127,6 +131,20 @@ class DatabaseConversationRepository(DatabaseRepository, Conversations):
         return self._executor.rows(
             statement, {"scope_id": scope.id, "generation": scope.generation, **values}
         )
+
+    def _at_once(self, statement: Callable[[bool], Statement[Any]], scope: Scope, **values: object) -> bool:
+        values |= {"scope_id": scope.id, "generation": scope.generation}
+        alone = partial(self._executor.run, statement(False), values)
+        return bool(self._executor.run_grouped(statement(True), Call(values, (scope.id,)), alone))
+
+    def _added_at_once(self, scope: Scope, reply: ItemRow) -> bool:
+        return self._at_once(replies.add, scope, **reply)
+
+    def _confirmed_at_once(self, scope: Scope, item_id: str | None) -> bool:
+        return self._at_once(partial(replies.mark, "sent"), scope, id=item_id)
+
+    def _ended_at_once(self, scope: Scope, run_id: str, confirmed: list[str]) -> bool:
+        return self._at_once(replies.end, scope, run_id=run_id, confirmed=confirmed)
 
     def _resolve(self, scope_id: str, identity: dict[str, str]) -> int:
         generation: int = self._executor.value(_RESOLVE, {**identity, "scope_id": scope_id})

@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any, Final, Literal, TypeVar
 
 from chamvi_store_db import limits
-from chamvi_store_db.database.conversations import recall, statements
+from chamvi_store_db.database.conversations import recall, replies, statements
 from chamvi_store_db.database.execution.commands import Tuples
 from chamvi_store_db.database.execution.executor import Executor
 from chamvi_store_db.database.execution.statements import Statement
@@ -39,7 +39,7 @@ class DatabaseChat(Chat):
     def __init__(self, executor: Executor, row: ChatRow) -> None:
         super().__init__(row)
         self._executor = executor
-        self._scope = {"scope_id": self.id, "generation": self.generation, "owner": self.owner}
+        self._scope = {"scope_id": self.id, "generation": self.generation}
 
     def _run(self, statement: Statement[Any], **values: object) -> Tuples:
         return self._executor.run(statement, self._scope | values)
@@ -116,13 +116,14 @@ class DatabaseChat(Chat):
         self._run(statements.WRITE_RECEIPT, **receipt)
 
     def end(self, confirmed: list[str]) -> None:
-        self._run(statements.END, confirmed=confirmed)
+        (_,) = self._run(replies.end(False), run_id=self.owner, confirmed=confirmed)
 
     def add_item(self, item: ItemRow) -> ItemRow | None:
-        return next(iter(self._rows(statements.ADD_ITEM, **item)), None)
+        added = self._run(replies.add(False), **item)
+        return None if added else self._rows(replies.STORED, id=item["id"])[0]
 
     def mark(self, item_id: str | None, status: Literal["pending", "sent"]) -> bool:
-        return bool(self._run(statements.MARK, id=item_id, status=status))
+        return bool(self._run(replies.mark(status, False), id=item_id))
 
     def note_state(self, operation_id: str, key: str | None, now: datetime) -> NoteState:
         (row,) = self._rows(statements.NOTE_STATE, id=operation_id, key=key, now=now)

@@ -10,7 +10,6 @@ from sqlalchemy import (
     Subquery,
     Table,
     and_,
-    case,
     delete,
     func,
     or_,
@@ -48,15 +47,13 @@ from chamvi_store_db.repositories.conversations.locked_chat import (
     Lock,
 )
 from chamvi_store_db.rows.conversation_checks import IDENTITY_FIELDS
-from chamvi_store_db.rows.conversations import ItemRow, ReceiptRow, TurnRow
+from chamvi_store_db.rows.conversations import ReceiptRow, TurnRow
 
 CUTOFF: Final = time_param("cutoff")
 CHAT_COLUMNS: Final = [CHATS.c[name] for name in ("id", *IDENTITY_FIELDS, "generation", "active_run_id")]
 THIS_CHAT: Final = CHATS.c.id == param(ITEMS.c.scope_id)
 LIVE_NOTE: Final = or_(NOTES.c.expires_at.is_(None), NOTES.c.expires_at > NOW)
-_TURN_COLUMNS: Final = tuple(TurnRow.__annotations__)
-_OWNER: Final = param(ITEMS.c.run_id, "owner")
-_THIS_ITEM: Final = ITEMS.c.seq == seeks.seq_of(param(ITEMS.c.id))
+TURN_COLUMNS: Final = tuple(TurnRow.__annotations__)
 _SPARE: Final = param(ITEMS.c.run_id, "spare")
 EXPIRED_NOTE: Final = and_(*matches(NOTES, "scope_id"), unindexed(NOTES.c.expires_at <= NOW))
 NOT_SPARED: Final = ITEMS.c.run_id.is_distinct_from(_SPARE)
@@ -118,7 +115,7 @@ def trim(dry_run: bool) -> Any:
 
 @variants()
 def begin(has_input: bool) -> Any:
-    statement = update(CHATS).where(THIS_CHAT).values(params(CHATS, _TURN_COLUMNS))
+    statement = update(CHATS).where(THIS_CHAT).values(params(CHATS, TURN_COLUMNS))
     if not has_input:
         return statement
     added = insert(ITEMS).values(params(ITEMS)).cte("added")
@@ -128,31 +125,6 @@ def begin(has_input: bool) -> Any:
 def _counts() -> Any:
     kept = chat_items(RECENT | ~NOT_SPARED)
     return select(kept.c.generation, func.count().label("count")).group_by(kept.c.generation)
-
-
-def _end() -> Any:
-    item = ITEMS.c
-    status = case((among(item.id, array_param(item.id, "confirmed")), "sent"), else_="unknown")
-    settled = update(ITEMS).where(PENDING_ITEM, item.run_id == _OWNER)
-    return (
-        update(CHATS)
-        .where(THIS_CHAT)
-        .values(dict.fromkeys(_TURN_COLUMNS))
-        .add_cte(settled.values(status=status).cte("settled"))
-    )
-
-
-def _add_item() -> Any:
-    """Gives the item that has the id, and no row if this one was added: Citus would show it to the read."""
-    added = insert(ITEMS).values(params(ITEMS)).on_conflict_do_nothing().returning(ITEMS.c.seq).cte("added")
-    counted = update(CHATS).where(THIS_CHAT, select(added).exists()).values(item_count=CHATS.c.item_count + 1)
-    stored = select(*readables(ITEMS)).where(_THIS_ITEM, ~select(added).exists())
-    return stored.add_cte(counted.cte("counted"))
-
-
-def _mark() -> Any:
-    owned = update(ITEMS).where(_THIS_ITEM, ITEMS.c.run_id == _OWNER)
-    return owned.values(params(ITEMS, ["status"])).returning(ITEMS.c.seq)
 
 
 class NoteStateRow(ReceiptRow):
@@ -215,12 +187,9 @@ def advance(*drop: str) -> Any:
 
 
 SNAPSHOT: Statement[TurnRow] = read(
-    lambda: select(*(readable(CHATS.c[name]) for name in _TURN_COLUMNS)).where(THIS_CHAT)
+    lambda: select(*(readable(CHATS.c[name]) for name in TURN_COLUMNS)).where(THIS_CHAT)
 )
 COUNTS = read(_counts)
 WRITE_RECEIPT = write(lambda: upsert(RECEIPTS))
-END = write(_end)
-ADD_ITEM: Statement[ItemRow] = write(_add_item)
-MARK = write(_mark)
 NOTE_STATE: Statement[NoteStateRow] = read(_note_state)
 DROP_RECEIPTS = write(_drop_receipts)

@@ -3,11 +3,13 @@
 import inspect
 from abc import abstractmethod
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from datetime import datetime, timedelta
+from functools import partial
 from typing import Final, Self
 
 from chamvi_store_db import limits as check
-from chamvi_store_db.errors import InvalidRunStateError, invalid
+from chamvi_store_db.errors import InvalidRunStateError, ValidationError, invalid
 from chamvi_store_db.limits import Id
 from chamvi_store_db.protocols import ConversationRepository
 from chamvi_store_db.records.conversations import (
@@ -108,7 +110,8 @@ class Conversations(Repository, ConversationRepository):
             if chat and chat.owner == run_id:
                 chat.end(confirmed)
 
-        self._atomically(work)
+        if not self._ended_at_once(current, run_id, confirmed):
+            self._atomically(work)
 
     def prepare_emit(
         self,
@@ -125,12 +128,15 @@ class Conversations(Repository, ConversationRepository):
         A retried run gets `True` again for a reply that its earlier turn left `unknown`.
         """
         current = checks.scope(scope)
+        reply = partial(rows.reply_row, item_id, run_id, text, effect_key, target)
 
         def work(repository: Self) -> bool:
             chat = turns.owned(repository._lock_scope(current), run_id)
-            reply = rows.reply_row(item_id, run_id, text, effect_key, target, self._now())
-            return turns.prepare_emit(chat, reply)
+            return turns.prepare_emit(chat, reply(self._now()))
 
+        with suppress(ValidationError):  # a run that does not hold the turn is told that first
+            if self._added_at_once(current, reply(self._now())):
+                return True
         return self._atomically(work)
 
     def confirm_emit(self, scope: ConversationScope, item_id: Id) -> None:
@@ -143,7 +149,8 @@ class Conversations(Repository, ConversationRepository):
             if not chat.mark(item, "sent"):
                 raise InvalidRunStateError("the run that holds the turn has no such item", run_id=chat.owner)
 
-        self._atomically(work)
+        if not self._confirmed_at_once(current, item):
+            self._atomically(work)
 
     def apply_note(self, scope: ConversationScope, operation: SetNote | RemoveNote) -> NoteSet | NoteRemoved:
         """Sets or removes a note, once: a repeat of the operation gets the first answer."""
@@ -249,6 +256,16 @@ class Conversations(Repository, ConversationRepository):
         """`None` if the scope is stale."""
         chat = self._lock(scope.id)
         return chat if chat and chat.generation == scope.generation else None
+
+    def _added_at_once(self, scope: Scope, reply: ItemRow) -> bool:
+        """A backend may serve the plain case of a call in one step. `False` if it has changed nothing."""
+        return False
+
+    def _confirmed_at_once(self, scope: Scope, item_id: str | None) -> bool:
+        return False
+
+    def _ended_at_once(self, scope: Scope, run_id: str, confirmed: list[str]) -> bool:
+        return False
 
     @abstractmethod
     def _resolve(self, scope_id: str, identity: dict[str, str]) -> int:
