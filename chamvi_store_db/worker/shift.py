@@ -44,6 +44,8 @@ class Shift:
         self._runtime = self._settings.runtime
         self._agents = agents
         self._job = job
+        self._batch = min((self._settings.concurrency + 1) // 2, _BATCH)
+        """Half of the room, so that the server has one half of a backlog while this process has the other."""
         self._lock = threading.Lock()
         self._hand: dict[Attempt, Tenant] = {}
         self._suspect: Attempt | None = None
@@ -162,17 +164,25 @@ class Shift:
                 await self._runtime.wait(self._room, _WAIT.total_seconds())
         else:
             await self._claim(tenant, _WAIT)
-            await self._runtime.breathe()
+            if (
+                not tenant.has_backlog
+            ):  # its runs start first. In a backlog, they start while the server claims
+                await self._runtime.breathe()
 
     async def _claim_from_each(self) -> bool:
         return any([await self._claim(tenant, None, len(self._tenants)) for tenant in self._tenants])
 
     async def _claim(self, tenant: Tenant, wait: timedelta | None, among: int = 1) -> bool:
-        """Whether it found any run, or has one to start next. It takes one of `among` shares of the room."""
+        """Whether it found any run, or has one to start next.
+
+        It takes one of `among` shares of the room. A claim that hangs keeps its share from the other stores,
+        so that grows only as the store fills it.
+        """
         with self._lock:
             if (room := self._free_room()) <= 0:
                 return False
-            self._promised += (limit := min(max(room // among, 1), _BATCH))
+            share = room if among == 1 else min(room // among, 2 * tenant.last_claimed)
+            self._promised += (limit := min(max(share, 1), self._batch))
         try:
             return await self._take(tenant, wait, limit)
         finally:
@@ -196,6 +206,7 @@ class Shift:
                 unless=lambda: self._is_stopping or tenant.may_have_lapsed(),
             )
         )
+        tenant.last_claimed, tenant.has_backlog = len(runs), len(runs) == limit
         if taken_over := {run.id for run in runs if run.lost_claims}:
             for attempt in self._held_for(tenant):
                 if attempt.run.id in taken_over:

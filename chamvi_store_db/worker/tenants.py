@@ -28,6 +28,9 @@ class Tenant:
         self.suspects = Suspects(settings)
         self.held = 0
         """How many of the runs in hand are this store's."""
+        self.last_claimed = 0
+        self.has_backlog = False
+        """Whether its last claim got all that it asked for."""
         self.renewed_at: datetime | None = None
         """By the store's clock, a time at which every lease of its runs in hand was whole."""
         self.is_renewing = False

@@ -150,6 +150,25 @@ def test_a_locked_tenant_holds_up_no_other_and_is_served_afterwards(on_database,
         completed(fleet.tenants[1], "later")
 
 
+def test_a_quiet_tenant_that_hangs_keeps_the_room_for_one_run(on_database, engines, schemas):
+    fleet, released = on_database(timeout=None), []
+
+    @fleet.agent()
+    async def agent(job, payload):
+        fleet.did(payload)
+        await fleet.until(lambda: released)
+
+    with engines[0].connect() as migration:
+        migration.execute(text(f"LOCK TABLE {schemas[1]}.chamvi_runs"))
+        fleet.tenants[2].store.queue.submit_many("agent", range(9))
+        with fleet.working(concurrency=10):
+            try:
+                eventually(lambda: len(fleet.calls) == 9, seconds=10)
+            finally:
+                released.append(True)
+                migration.commit()
+
+
 def test_idle_tenants_share_one_listener_and_one_statement(on_database, engines, face):
     fleet, sent = on_database(), []
     engine = engines[1].sync_engine if face == "async" else engines[0]
