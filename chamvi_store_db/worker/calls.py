@@ -140,7 +140,7 @@ class Calls:
     def _turns(self, scope: Scope) -> Turns:
         with scope.lock:
             if scope.turns is None:
-                scope.turns = Turns(self.attempt.runtime, self.journal.order.get(scope.id, ()))
+                scope.turns = Turns(self.attempt.runtime, self.journal.order[scope.id])
             return scope.turns
 
     async def _once(

@@ -5,19 +5,22 @@ is final, when a sleep began, which call a question came from, and that a child 
 """
 
 import re
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from typing import Any, Final, NamedTuple
 
-from chamvi_store_db import limits
+from chamvi_store_db import limits, values
 from chamvi_store_db.records.runs import RunError, Step, StepKind, Usage
 from chamvi_store_db.worker.lease import Lease
 from chamvi_store_db.worker.results import digest
 from chamvi_store_db.worker.settings import Settings
 
 _KEY: Final = re.compile(r"job:(\w*):(\w+):(\d+):(\w*):(p?)(s?):(\d+):\d+")
+_GROUP_BYTES: Final = 2**20
+_STEP_BYTES: Final = 1000
+"""About what a step takes beside its result."""
 
 
 class CallId(NamedTuple):
@@ -50,6 +53,27 @@ class Record:
     """Whether no other call of its scope can have come between this one and its result."""
 
 
+@dataclass(slots=True, eq=False)
+class _Draft:
+    """A step on its way to the store."""
+
+    tag: Tag
+    name: str
+    kind: StepKind
+    started_at: datetime
+    output: Any
+    error: RunError | None
+    usage: Usage | None
+    step: Step | None = None
+    """It keeps its index if its write has to be repeated."""
+    record: Record | None = None
+    """Set once it is stored."""
+
+    def size(self) -> int:
+        message = self.error.message if self.error else ""
+        return _STEP_BYTES + len(values.encode_bytes(self.output, "result")) + len(message)
+
+
 def shown(name: str) -> str:
     """As much of a name as a step can hold."""
     if limits.storable(name, limits.NAME):
@@ -64,15 +88,17 @@ class Journal:
         self._run = lease.run
         self._usage = lease.run.usage
         self._lock = settings.runtime.lock()
-        """Steps are written one at a time, since each carries its place and the run's whole usage."""
+        """One write goes at a time, since it carries its steps' places and the run's whole usage."""
+        self._drafts: list[_Draft] = []
+        self._on_threads = not settings.runtime.is_async
         self.is_loaded = False
         self.next_index = 0
         self.has_advanced = False
         self.made_final: set[int] = set()
         self.records: dict[CallId, Record] = {}
         """The calls that a replay answers: those that ended well, and the final failures."""
-        self.order: dict[str, list[int]] = defaultdict(list)
-        """For each scope, the indexes of those records."""
+        self.order: dict[str, deque[int]] = defaultdict(deque)
+        """For each scope, the indexes of the records that are yet to have their turn."""
         self.shared: set[tuple[str, str]] = set()
         """The scope and the series of each name that branches have shared."""
 
@@ -102,27 +128,16 @@ class Journal:
         error: RunError | None = None,
         usage: Usage | None = None,
     ) -> Record:
-        async with self._lock:
-            index, retries = self.next_index, self._run.retries
-            flags = "p" * tag.is_parallel + "s" * tag.is_shared
-            step = Step(
-                run_id=self._run.id,
-                index=index,
-                kind=kind,
-                name=shown(name),
-                started_at=started_at,
-                finished_at=await self._lease.now(),
-                output=output,
-                error=error and {"code": error.code, "message": error.message},
-                usage=usage,
-                key=":".join(map(str, ("job", *tag.id, tag.arguments, flags, retries, index))),
-            )
-            self.next_index += 1
-            total = usage and added(self._usage, usage)
-            await self._lease.record(steps=[step], usage=total)
-            self._usage = total or self._usage
-            self.has_advanced |= error is None
-        return Record(tag, index, retries, output, error)
+        """The steps that branches bring while a write is under way all go in the next one."""
+        self._drafts.append(draft := _Draft(tag, name, kind, started_at, output, error, usage))
+        try:
+            async with self._lock:
+                if draft.record is None:
+                    await self._store_group([draft] if len(self._drafts) == 1 else self._group_of(draft))
+        finally:
+            self._drafts.remove(draft)
+        assert draft.record is not None
+        return draft.record
 
     def expect(self, record: Record) -> None:
         """Adds a record to those that this attempt replays."""
@@ -144,6 +159,47 @@ class Journal:
     async def noted(self, topic: str) -> Any:
         effect = await self._lease.call(self._store.effects.find_one, f"job:{self._seed}:{digest(topic)}")
         return effect and effect.result
+
+    def _group_of(self, first: _Draft) -> list[_Draft]:
+        group, room = [first], _GROUP_BYTES
+        for draft in self._drafts.copy():
+            if draft.record is None and draft is not first:
+                if (room := room - draft.size()) < 0:
+                    break
+                group.append(draft)
+        return group
+
+    async def _store_group(self, group: list[_Draft]) -> None:
+        now, steps, total = await self._lease.now(), [], None
+        for draft in group:
+            draft.step = draft.step or self._next_step(draft, now)
+            steps.append(draft.step)
+            if draft.usage:
+                total = added(total or self._usage, draft.usage)
+        await self._lease.record(steps=steps, usage=total)
+        self._usage = total or self._usage
+        for draft, step in zip(group, steps, strict=True):
+            draft.record = Record(draft.tag, step.index, self._run.retries, draft.output, draft.error)
+            self.has_advanced |= draft.error is None
+            if self._on_threads and draft.tag.is_parallel:  # unlike tasks, they get the lock in any order
+                self.order[draft.tag.id.scope].append(step.index)
+
+    def _next_step(self, draft: _Draft, now: datetime) -> Step:
+        (scope, series, number), arguments, is_parallel, is_shared = draft.tag
+        index, flags = self.next_index, "p" * is_parallel + "s" * is_shared
+        self.next_index += 1
+        return Step(
+            run_id=self._run.id,
+            index=index,
+            kind=draft.kind,
+            name=shown(draft.name),
+            started_at=draft.started_at,
+            finished_at=now,
+            output=draft.output,
+            error=draft.error and {"code": draft.error.code, "message": draft.error.message},
+            usage=draft.usage,
+            key=f"job:{scope}:{series}:{number}:{arguments}:{flags}:{self._run.retries}:{index}",
+        )
 
     async def _read(self, steps: list[Step]) -> None:
         latest: dict[CallId, Record] = {}

@@ -118,8 +118,8 @@ class Runtime(ABC):
     async def wait(self, signal: Signal, seconds: float | None = None) -> bool: ...
 
     @abstractmethod
-    async def lull(self) -> None:
-        """Lets the other branches reach their next job call."""
+    async def lull(self, signal: Signal) -> bool:
+        """Lets the other branches reach their next job call. `True` if the signal has cut that short."""
 
     @abstractmethod
     def lock(self) -> AbstractAsyncContextManager[Any]: ...
@@ -176,8 +176,8 @@ class Threads(Runtime):
     async def wait(self, signal: Signal, seconds: float | None = None) -> bool:
         return signal.wait(seconds)
 
-    async def lull(self) -> None:
-        time.sleep(_LULL_SECONDS)
+    async def lull(self, signal: Signal) -> bool:
+        return signal.wait(_LULL_SECONDS)
 
     async def breathe(self) -> None:
         pass
@@ -234,9 +234,10 @@ class Loop(Runtime):
     async def wait(self, signal: Signal, seconds: float | None = None) -> bool:
         return await greenlet_spawn(signal.wait, seconds)
 
-    async def lull(self) -> None:
+    async def lull(self, signal: Signal) -> bool:
         for _ in range(_LULL_TURNS):
             await asyncio.sleep(0)
+        return False
 
     async def breathe(self) -> None:
         await asyncio.sleep(0)

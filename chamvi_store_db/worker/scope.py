@@ -99,7 +99,7 @@ class Scope:
             if self._failures and self.closed is None:
                 self.unnoted |= self._failures.settle(lineage)
         if in_company and self.turns:
-            self.turns.stir()
+            self.turns.note_call(caller)
         return Call(
             self, series, CallId(self.id, series.id, number), name, arguments, serial, lineage, in_company
         )

@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from chamvi_store_db import JobStopped, StepError
+from chamvi_store_db import JobStopped, StepError, Usage
+from chamvi_store_db.worker import turns
 from tests.worker.rig import fail, only_async, only_sync
 
 
@@ -159,6 +160,56 @@ def test_steps_in_flight_end_and_are_stored_first(rig, ending):
     assert run.status == {"pause": "waiting", "raise": "interrupted"}.get(ending, "completed")
     assert [(step.name, step.output) for step in rig.steps(run.id)] == [("inner", "ended"), ("slow", "ended")]
     assert seen == ([] if ending == "raise" else [["began", "ended"]])
+
+
+@pytest.mark.parametrize(("size", "writes"), [(10, [1, 5]), (600_000, [1, 2, 2, 1])])
+def test_steps_that_end_during_a_write_share_the_next_one(rig, size, writes):
+    stored, journals = [], []
+
+    async def around(name, call):
+        if name != "queue.record_progress":
+            return await call()
+        await rig.until(lambda: stored or len(journals[0]._drafts) == 6)
+        progress = await call()
+        stored.append(len(await rig.result(rig.real_store.steps.find(id))) - sum(stored))
+        return progress
+
+    @rig.agent()
+    async def agent(job, payload):
+        async def work(n):
+            await rig.until(lambda: n == 0 or journals[0].next_index)
+            job.add_usage(Usage(n, 1))
+            return str(n) * size
+
+        journals.append(job._calls.journal)
+        results = await rig.gather(*(job.step(f"step {n}", work, n) for n in range(6)))
+        return results == [str(n) * size for n in range(6)]
+
+    id = rig.submit()
+    rig.work(around=around)
+    assert (rig.run(id).output, rig.run(id).usage, stored) == (True, Usage(15, 6), writes)
+    assert [step.index for step in rig.steps(id)] == list(range(6))
+
+
+@only_sync
+def test_threads_get_their_turns_in_the_order_stored(rig, monkeypatch):
+    passed, let_pass = [], turns.Turns._pass
+    monkeypatch.setattr(turns, "_PATIENCE", 20)
+    monkeypatch.setattr(
+        turns.Turns, "_pass", lambda self, index: passed.append(index) or let_pass(self, index)
+    )
+
+    @rig.agent()
+    async def agent(job, payload):
+        async def branch(n):
+            for _ in range(10):
+                await job.step(f"step {n}", str)
+
+        await rig.gather(*map(branch, range(8)))
+        return rig.flaky("done")
+
+    assert rig.later(rig.once()).output == "done"
+    assert passed == list(range(80)) * 2
 
 
 def test_a_step_beside_a_question_is_stored_before_the_pause(rig):
