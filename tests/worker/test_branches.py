@@ -177,7 +177,8 @@ def test_steps_that_end_during_a_write_share_the_next_one(rig, size, writes):
     @rig.agent()
     async def agent(job, payload):
         async def work(n):
-            await rig.until(lambda: n == 0 or journals[0].next_index)
+            rig.did(n)
+            await rig.until(lambda: journals[0].next_index if n else len(rig.calls) == 6)
             job.add_usage(Usage(n, 1))
             return str(n) * size
 
