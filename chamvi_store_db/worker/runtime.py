@@ -14,9 +14,8 @@ from collections.abc import Awaitable, Callable, Coroutine, Set
 from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any, Final, NamedTuple, TypeVar
 
-from sqlalchemy.util import greenlet_spawn
-
 from chamvi_store_db.concurrency import Signal
+from chamvi_store_db.greenlets import bridged
 from chamvi_store_db.worker import threads
 
 A = TypeVar("A")
@@ -229,10 +228,10 @@ class Loop(Runtime):
         return store._sync
 
     async def blocking(self, function: Callable[..., T], *args: Any) -> T:
-        return await greenlet_spawn(function, *args)
+        return await bridged(function, *args)
 
     async def wait(self, signal: Signal, seconds: float | None = None) -> bool:
-        return await greenlet_spawn(signal.wait, seconds)
+        return await bridged(signal.wait, seconds)
 
     async def lull(self, signal: Signal) -> bool:
         for _ in range(_LULL_TURNS):
