@@ -8,8 +8,9 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP, ChannelVersions, Checkpoin
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from chamvi_store_db.integrations.langgraph import layout
+from chamvi_store_db.integrations.langgraph.items import Items
 from chamvi_store_db.integrations.langgraph.layout import Link, Saved, Value, Write
-from chamvi_store_db.integrations.langgraph.recent import Head, Items
+from chamvi_store_db.integrations.langgraph.recent import Head
 from chamvi_store_db.records.streams import StreamEntry
 from chamvi_store_db.worker.results import digest
 

@@ -5,45 +5,16 @@ It is never trusted: each write requires the stored entries that it builds on.
 
 import threading
 from dataclasses import dataclass, field
-from typing import Any, Final
+from typing import Final
 
 from cachetools import LRUCache
 
-from chamvi_store_db.integrations.langgraph.layout import Link, Saved
-from chamvi_store_db.transcripts.remembered import Remembered
+from chamvi_store_db.integrations.langgraph.items import Items
+from chamvi_store_db.integrations.langgraph.layout import Saved
 
 _MOST_BYTES: Final = 64 * 2**20
 _OBJECT_BYTES: Final = 48
 _CHANNEL_BYTES: Final = 1000
-
-
-class Items(Remembered):
-    """The items of a list that is stored."""
-
-    count = 0
-    size = 0
-    link: Link | None = None
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._empty: list[Any] = []
-        """Most containers in a message are empty, and one look at each tells whether it still is."""
-
-    def starts(self, messages: list[Any], count: int) -> bool:
-        return not any(self._empty) and super().starts(messages, count)
-
-    def _copy(self, value: Any, levels: int) -> Any:
-        if (kind := type(value)) is list and not value:
-            self._empty.append(value)
-            return []
-        copy = super()._copy(value, levels)
-        return set(copy) if kind is set else copy  # a serde would store the name of a subclass
-
-    def _copy_dict(self, value: dict[Any, Any], levels: int) -> dict[Any, Any]:
-        if value:
-            return super()._copy_dict(value, levels)
-        self._empty.append(value)
-        return {}
 
 
 @dataclass

@@ -47,6 +47,11 @@ def _namespace(config: RunnableConfig) -> str:
     return config["configurable"].get("checkpoint_ns") or ""
 
 
+def _is_invoke(config: RunnableConfig) -> bool:
+    """Only a running graph writes in the background. `update_state` waits for each write."""
+    return "__pregel_runtime" in config.get("configurable", ())
+
+
 def _end_of_task(config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str) -> Ending:
     return Ending(_namespace(config), config["configurable"]["checkpoint_id"], task_id, writes)
 
@@ -106,7 +111,8 @@ class ChamviSaver(BaseCheckpointSaver[str]):
     ) -> None:
         thread, ending = self._thread_of(config), _end_of_task(config, writes, task_id)
         draft = thread.draft_writes(ending, task_path)
-        if not (thread.can_ride(draft, ending) and self._block(self._rides.ride, thread.route, draft)):
+        rides = _is_invoke(config) and thread.can_ride(draft, ending)
+        if not (rides and self._block(self._rides.ride, thread.route, draft)):
             self._block(thread.write, draft, ending)
 
     async def aput_writes(
@@ -114,7 +120,8 @@ class ChamviSaver(BaseCheckpointSaver[str]):
     ) -> None:
         thread, ending = self._thread_of(config), _end_of_task(config, writes, task_id)
         draft = thread.draft_writes(ending, task_path)
-        if not (thread.can_ride(draft, ending) and await self._rides.aride(thread.route, draft)):
+        rides = _is_invoke(config) and thread.can_ride(draft, ending)
+        if not (rides and await self._rides.aride(thread.route, draft)):
             await self._await(thread.write, draft, ending)
 
     def get_delta_channel_history(
@@ -238,7 +245,7 @@ class ChamviSaver(BaseCheckpointSaver[str]):
 
     def _get(self, config: RunnableConfig) -> CheckpointTuple | None:
         # An invoke begins here, with LangGraph's own copy of the config, from which it makes every later one.
-        if (job := current_job()) and "__pregel_runtime" in config.get("configurable", ()):
+        if (job := current_job()) and _is_invoke(config):
             config["configurable"].setdefault(CALLER, Caller(job))
         return self._thread_of(config).get(_namespace(config), get_checkpoint_id(config))
 

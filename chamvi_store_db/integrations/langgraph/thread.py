@@ -11,8 +11,9 @@ from chamvi_store_db import limits
 from chamvi_store_db.errors import ChamviError, InvalidRunStateError, quoted
 from chamvi_store_db.integrations.langgraph import layout
 from chamvi_store_db.integrations.langgraph.draft import Draft
+from chamvi_store_db.integrations.langgraph.items import Items
 from chamvi_store_db.integrations.langgraph.layout import Link, Saved, Value, Write
-from chamvi_store_db.integrations.langgraph.recent import Head, Items, Recent
+from chamvi_store_db.integrations.langgraph.recent import Head, Recent
 from chamvi_store_db.integrations.langgraph.rides import Rides
 from chamvi_store_db.records.runs import Order
 from chamvi_store_db.records.streams import KeyRange, StreamEntry
@@ -239,7 +240,7 @@ class Thread:
         """A graph goes on with these very objects, so its next checkpoint can leave them out."""
         head = Head(saved)
         for channel, value in saved.values.items():
-            if (link := value.link) and link.is_list and (items := Items()).add(values[channel])[0]:
+            if (link := value.link) and link.is_list and (items := Items()).watch(values[channel]):
                 items.count, items.link = len(values[channel]), link
                 items.size = sum(len(entry.data) for entry in chains[link.chain])
                 head.lists[channel] = items

@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib import metadata
+from unittest.mock import Mock
 
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage
@@ -19,6 +20,7 @@ from langgraph.graph import MessagesState
 from langgraph.types import Command, Overwrite, interrupt
 
 from chamvi_store_db import ChamviError, ValidationError, create_memory_store
+from chamvi_store_db import asyncio as aio
 from chamvi_store_db.integrations import require_framework
 from chamvi_store_db.integrations.langgraph import ChamviSaver, recent, rides
 from tests.integrations.graphs.samples import DeltaLog, Log, fan, line, says, thread
@@ -125,6 +127,10 @@ def test_pruning_beside_a_running_graph_loses_nothing(store, state):
     assert len(stored(store, prefix="c/")) <= (1 if state is Log else 12)
 
 
+def in_an_invoke(config):
+    return {"configurable": config["configurable"] | {"__pregel_runtime": None}}
+
+
 @pytest.mark.parametrize("fails", [False, True])
 def test_writes_share_the_commit_of_the_next_checkpoint_or_else_go_alone(any_store, monkeypatch, fails):
     monkeypatch.setattr(rides, "_PATIENCE", 60)
@@ -137,7 +143,7 @@ def test_writes_share_the_commit_of_the_next_checkpoint_or_else_go_alone(any_sto
         commits.append(args)
         return 1 / 0 if fails and len(commits) == 1 else real(*args, **options)
 
-    first = put("1", thread())
+    first = in_an_invoke(put("1", thread()))
     monkeypatch.setattr(any_store.streams, "write", write)
     with ThreadPoolExecutor() as pool:
         writing = [pool.submit(saver.put_writes, first, [("log", task)], task) for task in "ab"]
@@ -161,7 +167,7 @@ def test_writes_on_a_busy_loop_wait_longer_for_a_checkpoint_and_hold_no_thread(
         return saver.aput(config, {"id": id, "channel_values": {}, "channel_versions": {}}, {}, {})
 
     async def play():
-        first = await put("1", thread())
+        first = in_an_invoke(await put("1", thread()))
         writing = asyncio.gather(*(saver.aput_writes(first, [("log", task)], task) for task in tasks))
         for _ in range(3):
             await asyncio.sleep(0)
@@ -180,14 +186,20 @@ def test_writes_on_a_busy_loop_wait_longer_for_a_checkpoint_and_hold_no_thread(
     assert saver._rides._waiting == {}
 
 
-@pytest.mark.parametrize("fill", [lambda item: item["list"].append(1), lambda item: item["dict"].update(a=1)])
-def test_an_empty_part_of_a_stored_item_that_is_filled_in_place_is_stored(any_store, fill):
-    saver, config, log = ChamviSaver(any_store), thread(), [{"list": [], "dict": {}}]
-    for id in "12":
-        checkpoint = {"id": id, "channel_values": {"log": log}, "channel_versions": {"log": id}}
-        config = saver.put(config, checkpoint, {}, {"log": id})
-        assert ChamviSaver(any_store).get_tuple(config).checkpoint["channel_values"] == {"log": log}
-        fill(log[0])
+def test_an_invoke_commits_once_for_each_round_and_an_update_waits_for_no_checkpoint(monkeypatch):
+    monkeypatch.setattr(rides, "_PATIENCE", 60)
+    store = aio.create_memory_store()
+    graph = line(Log, a=says("a"), b=says("b")).compile(ChamviSaver(store))
+    write = Mock(wraps=store._sync.streams.write)
+    monkeypatch.setattr(store._sync.streams, "write", write)
+
+    async def play():
+        await graph.ainvoke({"log": []}, thread(), durability="sync")
+        assert write.call_count == 4
+        await asyncio.wait_for(graph.aupdate_state(thread(), {"log": ["edit"]}), 30)
+        assert write.call_count == 6
+
+    asyncio.run(play())
 
 
 def test_a_saver_sees_what_another_has_added_to_its_thread(any_store):
