@@ -57,6 +57,10 @@ class AsyncStreams(Face[Streams]):
             data=data,
         )
 
+    async def find_items(self, stream: Id, *, limit: int | None = None) -> list[bytes]:
+        """Only the data of the entries, by key, as `append` took it. With a limit, that of the last ones."""
+        return await bridged(self._sync.find_items, stream, limit=limit)
+
     async def find_ranges(
         self, stream: Id, ranges: Iterable[KeyRange], *, order: Order = "asc", data: bool = True
     ) -> list[list[StreamEntry]]:

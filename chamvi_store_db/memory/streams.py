@@ -1,6 +1,7 @@
 """`streams` in memory."""
 
 from bisect import bisect_left
+from itertools import islice
 
 from chamvi_store_db.memory.base import MemoryRepository, locked
 from chamvi_store_db.memory.stream_data import StreamData
@@ -68,6 +69,12 @@ class MemoryStreams(MemoryRepository, Streams):
             return [[] for _ in spans]
         parts = [[stored.entries[key] for key in _within(stored.keys, span, descending)] for span in spans]
         return parts if data else [[entry._replace(data=b"") for entry in part] for part in parts]
+
+    @locked
+    def _latest(self, stream: str | None, limit: int) -> list[bytes]:
+        if (stored := self._data.streams.get(stream)) is None:
+            return []
+        return [stored.entries[key].data for key in islice(reversed(stored.keys), limit)]
 
     @locked
     def _list(self, ids: Span) -> list[StreamRow]:

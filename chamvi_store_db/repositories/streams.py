@@ -118,6 +118,10 @@ class Streams(Repository):
         descending = limits.choice(order, "order", ("asc", "desc")) == "desc"
         return self._read(_lookup(stream), spans, descending, bool(data)) if spans else []
 
+    def find_items(self, stream: Id, *, limit: int | None = None) -> list[bytes]:
+        """Only the data of the entries, by key, as `append` took it. With a limit, that of the last ones."""
+        return self._latest(_lookup(stream), limits.page_size(limit))[::-1]
+
     def find_streams(
         self, *, prefix: str = "", after: str | None = None, limit: int | None = None
     ) -> list[Stream]:
@@ -159,6 +163,10 @@ class Streams(Repository):
     def _read(
         self, stream: str | None, spans: list[Span], descending: bool, data: bool
     ) -> list[list[StreamEntry]]: ...
+
+    @abstractmethod
+    def _latest(self, stream: str | None, limit: int) -> list[bytes]:
+        """The last one first."""
 
     @abstractmethod
     def _list(self, ids: Span) -> list[StreamRow]: ...

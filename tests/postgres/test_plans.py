@@ -252,6 +252,7 @@ def a_long_stream(store):
     streams.lock(id), streams.find(id, order="desc", limit=5), streams.find(id, prefix="key-777")
     streams.find_ranges(id, [KeyRange("key-777"), KeyRange(after="key-5", limit=5)])
     streams.find_streams(after="stream-5", limit=5), streams.delete("stream-7")
+    streams.find_items(id, limit=5), streams.find_items("stream-8")
 
 
 def under_a_limit(store):

@@ -314,6 +314,7 @@ STREAMS = [
     call("streams.lock", agents),
     call("streams.find", agents, prefix=keys, after=keys, before=keys, limit=small, order=listing["order"]),
     call("streams.find_ranges", agents, st.lists(st.builds(KeyRange, keys), max_size=3), data=st.booleans()),
+    call("streams.find_items", agents, limit=small),
     call("streams.find_streams", after=agents, limit=small),
     call("retention.purge_streams", times, dry_run=st.booleans()),
     call(undone, st.lists(st.deferred(lambda: st.one_of(STREAMS[:-1] + RETENTION)), max_size=4)),

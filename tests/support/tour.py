@@ -164,6 +164,7 @@ def _streams(store, id):
     streams.lock(id)
     streams.find(id, order="desc", limit=2)
     streams.find_ranges(id, [KeyRange("a"), KeyRange(before="a")])
+    streams.find_items(id)
     streams.find_streams(prefix=id)
     store.queue.finish(run, "completed")
     store.retention.purge_streams(at(99))

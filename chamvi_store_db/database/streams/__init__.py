@@ -42,6 +42,14 @@ def _read(several: bool, descending: bool, data: bool) -> Any:
     return select(part, spans.c.number).join_from(spans, part, true())
 
 
+_LATEST = read(
+    lambda: (
+        select(ENTRIES.c.data)
+        .where(ENTRIES.c.stream_id == STREAM)
+        .order_by(ENTRIES.c.key.desc())
+        .limit(LIMIT)
+    )
+)
 _LIST = read(
     lambda: (
         select(*readables(STREAMS, "writes", "writer_id"))
@@ -118,6 +126,9 @@ class DatabaseStreams(DatabaseRepository, Streams):
         for row in self._executor.run(_read(True, descending, data), values | {"stream": stream}):
             parts[row[3]].append(_to_entry(row[:3]))
         return [sorted(part, reverse=descending) for part in parts]  # the server would sort the data too
+
+    def _latest(self, stream: str | None, limit: int) -> list[bytes]:
+        return [data for (data,) in self._executor.run(_LATEST, {"stream": stream, "limit": limit})]
 
     def _list(self, ids: Span) -> list[StreamRow]:
         return self._executor.rows(_LIST, ids._asdict())

@@ -54,8 +54,7 @@ class ChamviSession(SessionABC):
             limit = self.session_settings.limit
         if limit is not None and limit <= 0:
             return []
-        entries = await self.store.streams.find(self.stream, order="desc", limit=limit)
-        return _decoded([entry.data for entry in reversed(entries)])
+        return _decoded(await self.store.streams.find_items(self.stream, limit=limit))
 
     async def add_items(self, items: list[TResponseInputItem]) -> None:
         if encoded := _encoded(items):

@@ -50,17 +50,25 @@ class StreamCases(QueueBase):
         assert self.stream_contents() == before
         assert self.streams.write("s", [C], requires={"a": "first", "b": "", "c": None}) is True
 
-    @pytest.mark.parametrize("count", [3, 4, 5, 40])
-    def test_a_stream_call_takes_any_number_of_parts(self, count: int) -> None:
+    @pytest.mark.parametrize(("count", "size"), [(3, 0), (40, 7), (3, 30_000)])
+    def test_a_stream_call_takes_parts_of_any_number_and_size(self, count: int, size: int) -> None:
         old, new, more = (
-            [StreamEntry(f"{key}{n:02}", b"", tag) for n in range(count)] for key, tag in ("ao", "an", "bn")
+            [StreamEntry(f"{key}{n:02}", bytes([n]) * size, tag) for n in range(count)]
+            for key, tag in ("ao", "an", "bn")
         )
         requires = {entry.key: entry.tag for entry in old}
-        assert self.streams.write("s", old) is True
-        assert self.streams.write("s", new, if_absent=more, requires=requires) is True
+        assert self.streams.write("s", [*old, C]) is True
+        assert self.streams.write("s", new, if_absent=more, delete=["c"], requires=requires) is True
         assert self.streams.write("s", old, requires=requires) is False
         found = self.streams.find_ranges("s", [KeyRange(entry.key) for entry in new])
-        assert (found, self.streams.find("s", prefix="b")) == ([[entry] for entry in new], more)
+        assert (found, self.streams.find("s", after="b")) == ([[entry] for entry in new], more)
+
+    def test_the_items_of_a_stream_are_its_data_in_order(self) -> None:
+        self.streams.append("s", [b"1", b""])
+        self.streams.append("s", [b"\0"])
+        found = [self.streams.find_items("s", limit=limit) for limit in (None, 9, 2, 0)]
+        assert found == [[b"1", b"", b"\0"], [b"1", b"", b"\0"], [b"", b"\0"], []]
+        assert self.streams.find_items("other") == self.streams.find_items("\0") == []
 
     def test_only_entries_create_a_stream(self) -> None:
         assert self.streams.write("s", delete=["a"]) is self.streams.append("s", []) is True
