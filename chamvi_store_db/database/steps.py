@@ -8,7 +8,7 @@ from sqlalchemy import FromClause, Select, func, literal, or_, select, true, tup
 from sqlalchemy.dialects.postgresql import insert
 
 from chamvi_store_db.database.base import DatabaseRepository
-from chamvi_store_db.database.calls import locked_runs
+from chamvi_store_db.database.calls import locked_runs, numbered
 from chamvi_store_db.database.execution.executor import Executor
 from chamvi_store_db.database.execution.statements import read, write
 from chamvi_store_db.database.runs.table import DatabaseRunTable
@@ -107,9 +107,17 @@ def _news() -> Any:
     return select(given.c.number, run.c.status, *readables(step)).select_from(joined).where(is_news)
 
 
+def _list_each() -> Any:
+    """A run with no steps gets a row of nulls."""
+    calls, step = numbered(), select(STEPS).where(*matches(STEPS, "run_id")).offset(0).lateral("step")
+    rows = select(*readables(step, "seq"), calls.c.number).outerjoin_from(calls, step, true())
+    return rows.order_by(step.c.step_index, step.c.seq)
+
+
 _INSERT = write(_insert)
 _SEEK = read(_seek)
 _NEWS = read(_news)
+_LIST_EACH = read(_list_each)
 _LIST = read(
     lambda: (
         select(*readables(STEPS, "seq"))
@@ -143,7 +151,11 @@ class DatabaseStepRepository(DatabaseRepository, Steps):
         return bool(self._executor.run(_INSERT, params))
 
     def _list(self, run_id: str | None) -> list[StepRow]:
-        return self._executor.rows(_LIST, {"run_id": run_id})
+        return [
+            row
+            for row in self._executor.shared_rows(_LIST, _LIST_EACH, {"run_id": run_id})
+            if row["run_id"] is not None
+        ]
 
     def _seek(self, run_id: str, count: int) -> Start | None:
         row = self._executor.row(_SEEK, {"id": run_id, "limit": count})

@@ -199,6 +199,18 @@ async def test_the_large_values_that_a_batch_leaves_out_come_from_one_read(url, 
 
 
 @on_loop
+async def test_reads_of_steps_share_one_statement(url, admin, proxy):
+    async with opened(url, 3) as (store, engine, (one, other, empty)):
+        shown = []
+        for run, index, name in (one, 1, "c"), (other, 0, "x"), (one, 0, "a"), (one, 0, "b"):
+            await store.steps.insert(make_step(run.id, index, name=name))
+        event.listen(engine, "before_cursor_execute", lambda *arguments: shown.append(arguments[2]))
+        found = await together(map(store.steps.find, [one.id, empty.id, other.id, "\0", one.id]))
+        assert ["".join(step.name for step in steps) for steps in found] == ["abc", "", "x", "", "abc"]
+        assert len(shown) == 1
+
+
+@on_loop
 async def test_a_batch_is_bounded_in_calls_and_in_bytes(url, admin, proxy):
     async with opened(url, 0) as (store, _, _):
         await together(store.queue.submit("a") for _ in range(batches.MOST_CALLS + 2))

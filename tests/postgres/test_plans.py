@@ -170,8 +170,9 @@ def in_batches(store):
             return alone()
         statements = batch if isinstance(batch, tuple) else [batch]
         commands = [bind_many(compiled(statement, None), [call.params]) for statement in statements]
-        (row,) = (row for rows in store._executor._run(commands, False) for row in rows)
-        return [row[:-1]]
+        served = [row[:-1] for rows in store._executor._run(commands, False) for row in rows]
+        assert served
+        return served
 
     with patch.object(store._executor, "run_grouped", grouped):
         one_run(store)

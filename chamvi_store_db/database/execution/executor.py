@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import Any, Final, TypeVar, cast, overload
+from typing import Any, Final, TypeVar, overload
 
 from sqlalchemy import literal, select
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
@@ -109,8 +109,11 @@ class Executor(ABC):
         return self._kept.get(kind) or self._kept.setdefault(kind, kind(self.root))  # type: ignore[no-any-return]
 
     def rows(self, statement: Statement[R], params: Params) -> list[R]:
-        columns = statement.template[1]
-        return [cast(R, dict(zip(columns, row, strict=True))) for row in self.run(statement, params)]
+        return statement.named(self.run(statement, params))
+
+    def shared_rows(self, statement: Statement[R], batch: Statement[Any], params: Params) -> list[R]:
+        """The `rows` of a read, which callers who wait at the same moment get from one `batch`."""
+        return statement.named(self.run_grouped(batch, Call(params, ()), lambda: self.run(statement, params)))
 
     def row(self, statement: Statement[R], params: Params) -> R | None:
         rows = self.rows(statement, params)

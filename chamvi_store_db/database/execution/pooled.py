@@ -91,7 +91,8 @@ class PoolExecutor(Executor):
         reads = all(statement.reads for statement in statements)
         then = next((call.then for call in calls if call.then), None)
         for call, row in _retrying(work, self._batch_terms, span, reads=reads, then=then and then()):
-            call.rows = [row]
+            call.rows = call.rows or []
+            call.rows.append(row)
 
 
 def _span(count: int, size: int) -> Span:

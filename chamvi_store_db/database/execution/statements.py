@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Final, Generic, NamedTuple, TypeVar
 
 from psycopg.adapt import PyFormat
@@ -71,6 +71,10 @@ class Statement(Generic[R]):
         if f"%({NUMBERS})s" in text:
             text = _CAST.sub(_of_each_call, text)
         return text, tuple(query.exported_columns.keys())
+
+    def named(self, rows: Iterable[tuple[Any, ...]]) -> list[R]:
+        columns = self.template[1]
+        return [dict(zip(columns, row, strict=True)) for row in rows]  # type: ignore[misc]
 
 
 def _of_each_call(parameter: re.Match[str]) -> str:

@@ -16,7 +16,7 @@ from chamvi_store_db.database.queue import agent_limits, claim, intake, progress
 from chamvi_store_db.database.queue.cancelling import cancel_family
 from chamvi_store_db.database.queue.claimer import Claimer
 from chamvi_store_db.database.runs import key_lines, waits
-from chamvi_store_db.database.runs.results import RUN_COLUMNS, named
+from chamvi_store_db.database.runs.results import RUN_COLUMNS
 from chamvi_store_db.database.runs.table import DatabaseRunTable, new_token
 from chamvi_store_db.database.runs.updates import bind
 from chamvi_store_db.database.sql import IDS, RUNS, array_param, readables
@@ -147,7 +147,7 @@ class DatabaseQueueTable(QueueTable):
         statement, renewals = progress.renew(bind(lease, params)), {}
         for pause in (*_PAUSES, None):
             params.update(ids=[id for id, _ in claims], owners=[owner for _, owner in claims])
-            (row,) = named(statement, self._executor.run_urgently(statement, params))
+            (row,) = statement.named(self._executor.run_urgently(statement, params))
             cancelled, needs_room = set(row["cancelled"] or ()), set(row["needs_room"] or ())
             locked = dict(zip(row["locked"] or (), row["expiries"] or (), strict=True))
             for number in row["fenced"] or ():
@@ -171,7 +171,7 @@ class DatabaseQueueTable(QueueTable):
         statement = waits.pause_for(bind(change, params))
         _, rows = self._executor.run_together((waits.MARK, params), (statement, params), then=self._notice)
         self.runs.announce()
-        return self.runs.whole(named(statement, rows), change.columns)
+        return self.runs.whole(statement.named(rows), change.columns)
 
     def cancel(self, id: str | None, cancel: Cancel) -> tuple[RunRow | None, list[str]]:
         rows, family = cancel_family(self._executor, id, cancel, self._notice)

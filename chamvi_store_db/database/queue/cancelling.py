@@ -8,7 +8,7 @@ from chamvi_store_db.database.execution.commands import Afterwards
 from chamvi_store_db.database.execution.executor import Executor, Params
 from chamvi_store_db.database.execution.statements import Statement, read, variants
 from chamvi_store_db.database.runs import families, key_lines, waits
-from chamvi_store_db.database.runs.results import bounded_columns, named
+from chamvi_store_db.database.runs.results import bounded_columns
 from chamvi_store_db.database.runs.table import new_token
 from chamvi_store_db.database.runs.updates import Shape, assignments, bind, conditions
 from chamvi_store_db.database.sql import IDS, RUNS, Sql, among, found, matches, param
@@ -54,7 +54,7 @@ def _cancel(
         own = dict(params)
         calls.append((_apply(bind(change, own), alone), own))
     calls += [(each, params) for each in (waits.wake("ids"), _RESULT, key_lines.settle("the runs'"))]
-    return named(_RESULT, executor.run_together(*calls, then=then)[-2])
+    return _RESULT.named(executor.run_together(*calls, then=then)[-2])
 
 
 def cancel_family(

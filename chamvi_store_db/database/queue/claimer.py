@@ -9,7 +9,7 @@ from chamvi_store_db.database.execution.executor import Executor, Params
 from chamvi_store_db.database.queue import claim
 from chamvi_store_db.database.queue.shortcut import Shortcut
 from chamvi_store_db.database.runs import key_lines
-from chamvi_store_db.database.runs.results import completed, named
+from chamvi_store_db.database.runs.results import completed
 from chamvi_store_db.database.runs.table import new_token
 from chamvi_store_db.database.wakeups import DatabaseWakeups
 from chamvi_store_db.repositories.queue.backend import ClaimRequest, Outlook
@@ -95,8 +95,8 @@ class Claimer:
             (each, params) for each in ([claim.lock_limits(shape.lanes), main] if shape.limited else [main])
         ]
         if shape.lanes == "remembered":
-            return named(main, self._executor.run_together(*calls)[-1])
-        return named(main, self._shortcut.full_scan(self._executor, agents, calls))
+            return main.named(self._executor.run_together(*calls)[-1])
+        return main.named(self._shortcut.full_scan(self._executor, agents, calls))
 
     def _admit(self, now: datetime) -> list[str]:
         """Lets the runs for later whose time has come join their lines. Gives the keys that were locked."""

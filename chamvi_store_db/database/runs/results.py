@@ -11,10 +11,8 @@ from typing import Any, Final
 from sqlalchemy import JSON, FromClause, LargeBinary, case, func, literal, literal_column, null, select
 
 from chamvi_store_db.database.calls import for_each_call
-from chamvi_store_db.database.execution.batches import Call
-from chamvi_store_db.database.execution.commands import Tuples
 from chamvi_store_db.database.execution.executor import Executor
-from chamvi_store_db.database.execution.statements import Statement, read
+from chamvi_store_db.database.execution.statements import read
 from chamvi_store_db.database.sql import IDS, RUNS, Sql, each, matches, readable, readables
 from chamvi_store_db.rows.runs import RunRow
 
@@ -51,10 +49,6 @@ _GET_MANY: Final = read(lambda: each(IDS, lambda id: select(*RUN_COLUMNS).where(
 _GET_EACH: Final = read(lambda: for_each_call(select(*RUN_COLUMNS).where(*matches(RUNS, "id"))))
 
 
-def named(statement: Statement[Any], rows: Tuples) -> list[Any]:
-    return [dict(zip(statement.template[1], row, strict=True)) for row in rows]
-
-
 def _left_out(row: Mapping[str, Any]) -> list[str]:
     names = [name for name in _LARGE if row[name] == _LEFT_OUT]
     has_text = row["conversation_scope_id"] is None or row["conversation_text"] is not None
@@ -65,8 +59,7 @@ def _whole_runs(executor: Executor, ids: list[str]) -> list[Any]:
     """The callers of a batch, each of whom lacks a value of one run, also share this read."""
     if len(ids) > 1:
         return executor.rows(_GET_MANY, {"ids": ids})
-    params = {"id": ids[0]}
-    return named(GET, executor.run_grouped(_GET_EACH, Call(params, ()), lambda: executor.run(GET, params)))
+    return executor.shared_rows(GET, _GET_EACH, {"id": ids[0]})
 
 
 def completed(executor: Executor, rows: list[Any], written: Mapping[str, object]) -> list[RunRow]:
