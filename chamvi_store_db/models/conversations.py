@@ -69,6 +69,7 @@ class ConversationItemModel(Base):
         Index(None, "generation", "scope_id", "seq"),
         Index(None, "scope_id", "created_at"),
         partial_index("conversation_items_pending", "scope_id", "generation", where="status = 'pending'"),
+        partial_index("conversation_items_sent", "run_id", where="status = 'sent'"),
         partial_index("conversation_items_unknown", "scope_id", "generation", where="status = 'unknown'"),
     )
 

@@ -33,7 +33,10 @@ def filled(request, postgres):
 
 def turn(store, chat, run_id, **limits):
     chats, scope = store.conversations, store.conversations.resolve(make_identity(chat))
-    store.runs.insert(make_run(run_id))
+    if store.runs.find_one(run_id):
+        store.queue.retry(run_id)
+    else:
+        store.runs.insert(make_run(run_id, status="failed"))
     snapshot = chats.begin_turn(scope, run_id, "hello", limits=ConversationLimits(**limits)).snapshot
     chats.prepare_emit(scope, item_id=run_id, run_id=run_id, text="hi")
     chats.confirm_emit(scope, run_id)
@@ -46,6 +49,7 @@ def take_turns(store, taken):
     for chat, size in SIZES.items():
         snapshot = turn(store, chat, f"{chat} kept")
         assert len(snapshot.item_ids) + snapshot.omitted == size
+        assert turn(store, chat, f"{chat} kept").omitted == snapshot.omitted
         turn(store, chat, f"{chat} trimmed", retention=TTL, max_stored_items=size)
         assert_reads_little(
             [node for node in taken() if "items" in node.get("Index Name", node.get("Relation Name", ""))],

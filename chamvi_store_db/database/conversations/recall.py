@@ -31,6 +31,7 @@ from chamvi_store_db.database.sql import (
     each,
     matches,
     param,
+    unindexed,
 )
 from chamvi_store_db.database.steps import locked_run
 from chamvi_store_db.rows.conversation_ids import INPUT_PREFIX
@@ -144,7 +145,7 @@ SENT_PAGE: Statement[SentPage] = read(_sent_page)
 TRIES: Statement[TriesRow] = write(lambda: select(*_tries()))
 COUNT_SENT = read(
     lambda: select(func.count().label("count")).where(
-        *in_scope(ITEMS), *matches(ITEMS, "run_id"), ITEMS.c.status == "sent"
+        *matches(ITEMS, "run_id"), ITEMS.c.status == "sent", *map(unindexed, in_scope(ITEMS))
     )
 )
 TEXTS: Statement[TextRow] = read(_texts)

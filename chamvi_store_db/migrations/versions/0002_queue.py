@@ -78,6 +78,7 @@ NEW_INDEXES: Final = {
     "streams_run_id": "chamvi_streams (run_id) WHERE run_id IS NOT NULL",
     "streams_written_at_id": 'chamvi_streams (written_at, id COLLATE "POSIX")',
     "conversation_items_generation_scope_id_seq": "chamvi_conversation_items (generation, scope_id, seq)",
+    "conversation_items_sent": "chamvi_conversation_items (run_id) WHERE status = 'sent'",
     "conversation_items_unknown": "chamvi_conversation_items (scope_id, generation) WHERE status = 'unknown'",
 }
 _READY: Final = "status IN ('queued', 'running', 'interrupted') AND available_at IS NULL AND NOT in_backlog"
