@@ -47,20 +47,26 @@ SHOW_ISOLATION: Final = Command(b"SHOW transaction_isolation")
 
 
 def bind(sql: Compiled, params: Mapping[str, object]) -> Command:
+    return _bound(sql, list(map(params.__getitem__, sql.parameters)))
+
+
+def bind_many(sql: Compiled, calls: Sequence[Mapping[str, object]]) -> Command:
+    """For a statement that serves them all. A parameter that none of them sets is null, not an array."""
+    names, place, unset = list(sql.parameters), sql.parameters.index(NUMBERS), (None,) * len(calls)
+    del names[place]
+    columns = zip(*map(itemgetter(*names, names[0]), calls), strict=True)  # always tuples
+    given: list[Any] = [None if column == unset else column for column in columns][:-1]
+    given.insert(place, range(1, len(calls) + 1))
+    return _bound(sql, given)
+
+
+def _bound(sql: Compiled, given: list[Any]) -> Command:
     """The values go without types, which the statement's casts give, so it is prepared only once."""
-    given: list[Any] = list(map(params.__getitem__, sql.parameters))
     for index, pack in sql.arrays:
         if given[index] is not None:
             given[index] = pack(given[index])
     values = dump(given, sql.dump_formats)
     return Command(sql.text, True, values, sql.formats, sum(map(len, filter(None, values))))
-
-
-def bind_many(sql: Compiled, calls: Sequence[Mapping[str, object]]) -> Command:
-    """For a statement that serves them all."""
-    names = [name for name in sql.parameters if name != NUMBERS]
-    columns = zip(*map(itemgetter(*names, names[0]), calls), strict=True)
-    return bind(sql, {NUMBERS: range(1, len(calls) + 1), **dict(zip(names, columns, strict=False))})
 
 
 def begin_like(driver: Any) -> Command:
