@@ -1,16 +1,14 @@
 """`steps` on PostgreSQL."""
 
-from collections.abc import Mapping, Sequence
-from operator import itemgetter
 from typing import Any, Final
 
-from sqlalchemy import FromClause, Select, func, literal, or_, select, true, tuple_, union_all
+from sqlalchemy import FromClause, Select, func, literal, or_, select, true, tuple_
 from sqlalchemy.dialects.postgresql import insert
 
 from chamvi_store_db.database.base import DatabaseRepository
 from chamvi_store_db.database.calls import locked_runs, numbered
 from chamvi_store_db.database.execution.executor import Executor
-from chamvi_store_db.database.execution.statements import read, write
+from chamvi_store_db.database.execution.statements import FIELD, read, write
 from chamvi_store_db.database.runs.table import DatabaseRunTable
 from chamvi_store_db.database.sql import (
     IDS,
@@ -23,6 +21,7 @@ from chamvi_store_db.database.sql import (
     param,
     readables,
     run_exists,
+    unindexed,
 )
 from chamvi_store_db.database.wakeups import POLL_INTERVAL
 from chamvi_store_db.records.runs import UNFINISHED
@@ -30,42 +29,17 @@ from chamvi_store_db.repositories.steps import PAGE, Cursor, News, Start, Steps
 from chamvi_store_db.repositories.waiting import SharedPoll
 from chamvi_store_db.rows.steps import StepRow
 
-_COLUMNS: Final = [column for column in STEPS.c if column.name not in ("seq", "run_id")]
-# Up to this many steps go as plain parameters, which are much cheaper to send than arrays.
-FEW_STEPS: Final = 8
-_NAMES: Final = [[f"step{n}_{column.name}" for column in _COLUMNS] for n in range(FEW_STEPS)]
-_values_of: Final = itemgetter(*(column.name for column in _COLUMNS))
+_COLUMNS: Final = [column for column in STEPS.c if column.name != "seq"]
 
 
-def bind_steps(steps: Sequence[Mapping[str, object]], params: dict[str, object]) -> int:
-    """Adds the steps to `params`, and gives their shape for `insert_steps`."""
-    if len(steps) > FEW_STEPS:
-        params |= {f"step_{column.name}": [step[column.name] for step in steps] for column in _COLUMNS}
-        return FEW_STEPS + 1
-    for step, names in zip(steps, _NAMES, strict=False):
-        params.update(zip(names, _values_of(step), strict=False))
-    return len(steps)
-
-
-def insert_steps(shape: int, runs: FromClause, has_keys: bool) -> Any:
-    """Appends to each of the runs its call's steps, in order. One whose key is taken is left out."""
-    steps: FromClause
-    if shape > FEW_STEPS:
-        arrays = func.unnest(*(array_param(column, f"step_{column.name}") for column in _COLUMNS))
-        steps = arrays.table_valued(*(column.name for column in _COLUMNS)).render_derived("step")
-    else:
-        rows = [
-            select(
-                *(
-                    param(column, name).label(column.name)
-                    for column, name in zip(_COLUMNS, names, strict=True)
-                )
-            )
-            for names in _NAMES[:shape]
-        ]
-        steps = union_all(*rows).lateral("step")
-    source = select(runs.c.id, steps).join_from(runs, steps, true())
-    statement = insert(STEPS).from_select([STEPS.c.run_id, *_COLUMNS], source)
+def insert_steps(runs: FromClause, has_keys: bool) -> Any:
+    """Appends the `steps` that belong to one of the runs, in order. One whose key is taken is left out."""
+    fields = (
+        func.unnest(array_param(each, f"steps{FIELD}{each.name}")).label(each.name) for each in _COLUMNS
+    )
+    steps = select(*fields).subquery("step")  # in FROM, unnest would copy the values, and large ones to disk
+    source = select(steps).where(unindexed(steps.c.run_id.in_(select(runs.c.id))))  # a join may reorder them
+    statement = insert(STEPS).from_select(_COLUMNS, source)
     return statement.on_conflict_do_nothing() if has_keys else statement
 
 
@@ -79,7 +53,7 @@ def locked_run() -> Select[tuple[str]]:
 def _insert() -> Any:
     """The lock lets a run's steps commit in the order of their `seq`, so that a follower misses none."""
     run = locked_runs(False, [])
-    return select(run).add_cte(insert_steps(1, run, True).cte("added"))
+    return select(run).add_cte(insert_steps(run, True).cte("added"))
 
 
 def _in_order(run_id: Sql, seq: Sql, *columns: Sql) -> Select[Any]:
@@ -146,9 +120,7 @@ class DatabaseStepRepository(DatabaseRepository, Steps):
         self._poll = executor.kept(_step_poll)
 
     def _insert(self, row: StepRow) -> bool:
-        params: dict[str, object] = {"id": row["run_id"]}
-        bind_steps([row], params)
-        return bool(self._executor.run(_INSERT, params))
+        return bool(self._executor.run(_INSERT, {"id": row["run_id"], "steps": [row]}))
 
     def _list(self, run_id: str | None) -> list[StepRow]:
         return [

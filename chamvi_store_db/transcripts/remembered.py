@@ -33,7 +33,7 @@ from chamvi_store_db.values.pydantic_fields import SCALARS
 
 Reader = Callable[[Any], Iterable[Any]]
 
-_MOST_OBJECTS: Final = 500_000
+MOST_OBJECTS: Final = 500_000
 OBJECT_BYTES: Final = 48
 """About what each remembered object takes."""
 _IMMUTABLE: Final = (str, bytes, int, float, type(None), date, time, timedelta, UUID, Decimal, PurePath)
@@ -43,7 +43,7 @@ _IMMUTABLE_BY_NAME: Final = frozenset(
 _MODEL_STATE: Final = ("__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
 
 
-class _UntrackableError(Exception):
+class UntrackableError(Exception):
     """The messages hold too much, or something that could change unnoticed."""
 
 
@@ -66,7 +66,7 @@ class _State(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def _state_of(kind: Any) -> _State | None:
+def state_of(kind: Any) -> _State | None:
     if issubclass(kind, list | tuple | Mapping) or hasattr(kind, "__del__"):  # a copy would run it too
         return None
     if pydantic_fields.is_model_class(kind):
@@ -110,7 +110,7 @@ class Remembered:
         self._messages += messages
         try:
             return self, self._copies(messages, limits.VALUE_DEPTH)
-        except (_UntrackableError, RecursionError, AttributeError):  # the last for a slot that is not set
+        except (UntrackableError, RecursionError, AttributeError):  # the last for a slot that is not set
             return None, messages
 
     def starts(self, messages: list[Any], count: int) -> bool:
@@ -129,8 +129,8 @@ class Remembered:
 
     def _copies(self, values: list[Any], levels: int) -> list[Any]:
         self.objects += len(values)
-        if not levels or self.objects > _MOST_OBJECTS:
-            raise _UntrackableError
+        if not levels or self.objects > MOST_OBJECTS:
+            raise UntrackableError
         return [value if type(value) in SCALARS else self._copy(value, levels - 1) for value in values]
 
     def _copy(self, value: Any, levels: int) -> Any:
@@ -138,8 +138,8 @@ class Remembered:
         if kind is dict:
             return self._copy_dict(value, levels)
         if kind in (list, tuple, set, frozenset, deque):
-            if len(value) > _MOST_OBJECTS:
-                raise _UntrackableError
+            if len(value) > MOST_OBJECTS:
+                raise UntrackableError
             reading = list(value)
             self._lengths.append(len(reading))
             members = self._hold(iter, value, reading, levels)
@@ -155,18 +155,18 @@ class Remembered:
                 return value
         elif issubclass(kind, _IMMUTABLE) or _IMMUTABLE_BY_NAME & standard_forms.lineage(kind):
             return value
-        elif state := _state_of(kind):
+        elif state := state_of(kind):
             copy = object.__new__(kind)
             for name, part in zip(state.names, self._hold(state.read, value, value, levels), strict=True):
                 object.__setattr__(copy, name, part)
             return copy
-        raise _UntrackableError
+        raise UntrackableError
 
     def _copy_dict(self, value: dict[Any, Any], levels: int) -> dict[Any, Any]:
         """Most of a transcript is dicts of text, so this does what `_hold` would in fewer steps."""
         self.objects += 2 * len(value)
-        if not levels or self.objects > _MOST_OBJECTS:
-            raise _UntrackableError
+        if not levels or self.objects > MOST_OBJECTS:
+            raise UntrackableError
         copy = value.copy()
         self._lengths.append(len(copy))
         containers, held = self._groups[iter]
@@ -177,7 +177,7 @@ class Remembered:
         held += copy.values()
         for key, child in copy.items():
             if type(key) is not str and self._copy(key, levels - 1) is not key:
-                raise _UntrackableError
+                raise UntrackableError
             if (kind := type(child)) not in SCALARS:
                 copy[key] = (self._copy_dict if kind is dict else self._copy)(child, levels - 1)
         return copy
@@ -188,13 +188,13 @@ class Remembered:
         else:
             owner, size = value if value.base is None else value.base, value.nbytes
             if value.dtype.kind not in "biufMmSU" or not _is_plain_array(owner) or owner.base is not None:
-                raise _UntrackableError
+                raise UntrackableError
             if id(owner) not in self._owners:
                 self._owners.add(id(owner))
                 size += owner.nbytes
         self.objects += size // OBJECT_BYTES
-        if self.objects > _MOST_OBJECTS:
-            raise _UntrackableError
+        if self.objects > MOST_OBJECTS:
+            raise UntrackableError
         copy = value.copy()
         self._buffers.append((value, _contents(copy)))
         return copy

@@ -93,6 +93,18 @@ async def test_submits_turns_and_finishes_each_share_one_commit(url, admin, prox
 
 
 @on_loop
+async def test_turns_share_a_commit_however_many_steps_each_has(url, admin, proxy):
+    async with opened(url) as (store, _, runs):
+        steps = {
+            run.id: [make_step(run.id, 0, name=str(n) if n % 3 else None) for n in range(1 + 2 * count)]
+            for count, run in enumerate(runs)
+        }
+        await together(store.queue.record_progress(run, steps=steps[run.id]) for run in runs)
+        assert commits(admin) == 1
+        assert {run.id: await store.steps.find(run.id) for run in runs} == steps
+
+
+@on_loop
 async def test_runs_with_a_concurrency_key_share_commits_and_keep_their_order(url, admin, proxy):
     async with opened(url, 0) as (store, _, _):
         queue = store.queue

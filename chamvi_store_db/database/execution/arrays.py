@@ -2,7 +2,6 @@
 
 import struct
 from collections.abc import Callable, Sequence
-from types import NoneType
 from typing import Any, Final
 
 from psycopg import postgres
@@ -36,34 +35,28 @@ def _as_bytes(value: Any) -> Any:
     return dump([value], [PyFormat.TEXT])[0] if isinstance(value, list) else value
 
 
-def _packer(kind: str, *, is_text: bool = False) -> Packer:
-    """Its loops are all in C, unless the list mixes nulls or types."""
+def _packer(kind: str, other: Callable[[Any], Any] | None = None) -> Packer:
     oid = postgres.types[kind].oid
-    convert: Callable[[Any], Any] = (
-        _as_bytes if is_text else ADAPTERS.get_dumper_by_oid(oid, Format.BINARY)(object).dump
-    )
+    convert: Callable[[Any], Any] = other or ADAPTERS.get_dumper_by_oid(oid, Format.BINARY)(object).dump
 
     def pack(values: Sequence[Any]) -> bytes:
-        count, kinds = len(values), set(map(type, values))
-        parts: list[Any] = [_header(1, 1, oid, count, 1), *[_NULL, b""] * count]
-        if NoneType not in kinds:
-            data = (
-                values if kinds == {bytes} else list(map(str.encode if kinds == {str} else convert, values))
-            )
-            parts[1::2], parts[2::2] = map(_length, map(len, data)), data
-        elif len(kinds) > 1:
-            for index, value in enumerate(values):
-                if value is not None:
-                    parts[2 * index + 1 : 2 * index + 3] = _length(len(item := convert(value))), item
+        parts = [_header(1, 1, oid, len(values), 1)]
+        for value in values:
+            if value is None:
+                parts.append(_NULL)
+            else:
+                given = type(value)
+                data = value.encode() if given is str else value if given is bytes else convert(value)
+                parts += _length(len(data)), data
         return b"".join(parts)
 
     return pack
 
 
 PACKERS: Final[dict[str, Packer]] = {
-    "TEXT[]": _packer("text", is_text=True),
-    "JSON[]": _packer("json", is_text=True),
-    "BYTEA[]": _packer("bytea", is_text=True),
+    "TEXT[]": _packer("text", _as_bytes),
+    "JSON[]": _packer("json", _as_bytes),
+    "BYTEA[]": _packer("bytea", _as_bytes),
     "BOOLEAN[]": _packer("bool"),
     "SMALLINT[]": _packer("int2"),
     "INTEGER[]": _packer("int4"),

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from operator import itemgetter
 from typing import Any, Final, NamedTuple
 
@@ -47,17 +48,27 @@ SHOW_ISOLATION: Final = Command(b"SHOW transaction_isolation")
 
 
 def bind(sql: Compiled, params: Mapping[str, object]) -> Command:
-    return _bound(sql, list(map(params.__getitem__, sql.parameters)))
+    given: list[Any] = list(map(params.__getitem__, sql.parameters))
+    for index, field in sql.fields:
+        given[index] = _column(tuple(map(field, given[index])))
+    return _bound(sql, given)
 
 
 def bind_many(sql: Compiled, calls: Sequence[Mapping[str, object]]) -> Command:
-    """For a statement that serves them all. A parameter that none of them sets is null, not an array."""
-    names, place, unset = list(sql.parameters), sql.parameters.index(NUMBERS), (None,) * len(calls)
+    """For a statement that serves them all."""
+    names, place = list(sql.parameters), sql.parameters.index(NUMBERS)
     del names[place]
     columns = zip(*map(itemgetter(*names, names[0]), calls), strict=True)  # always tuples
-    given: list[Any] = [None if column == unset else column for column in columns][:-1]
+    given: list[Any] = list(map(_column, columns))[:-1]
     given.insert(place, range(1, len(calls) + 1))
+    for index, field in sql.fields:
+        given[index] = _column(tuple(map(field, chain.from_iterable(given[index]))))
     return _bound(sql, given)
+
+
+def _column(values: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """One null does for an array of them, whether it is subscripted or unnested beside others."""
+    return None if values[0] is None and values.count(None) == len(values) else values
 
 
 def _bound(sql: Compiled, given: list[Any]) -> Command:

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Iterable
+from operator import itemgetter
 from typing import Any, Final, Generic, NamedTuple, TypeVar
 
 from psycopg.adapt import PyFormat
@@ -20,6 +21,8 @@ _CAST: Final = re.compile(r"%\((\w+)\)s(?:::(\w+(?: WITH TIME ZONE)?(?:\[\])?))?
 _SENT_IN_BINARY: Final = ("BYTEA", "JSON", "INTERVAL", "TIMESTAMP WITH TIME ZONE", *PACKERS)
 NUMBERS: Final = "numbers"
 """The parameter that makes a statement one for many calls. See `database/calls.py`."""
+FIELD: Final = "__"
+"""The parameter `steps__kind` is an array: the `kind` of each row in the `steps` of each call."""
 
 
 class _Compiler(PGCompiler_psycopg):
@@ -50,6 +53,8 @@ class Compiled(NamedTuple):
     dump_formats: tuple[PyFormat, ...]
     arrays: tuple[tuple[int, Packer], ...]
     """The positions of the parameters that are arrays."""
+    fields: tuple[tuple[int, Callable[[Any], Any]], ...]
+    """The positions of those that are a `FIELD` of some rows."""
 
 
 class Statement(Generic[R]):
@@ -79,7 +84,7 @@ class Statement(Generic[R]):
 
 def _of_each_call(parameter: re.Match[str]) -> str:
     name, cast = parameter.groups()
-    if name == NUMBERS:
+    if name == NUMBERS or FIELD in name:
         return parameter[0]
     value = f"(%({name})s::TEXT[])[number]::{cast}" if cast.endswith("[]") else f"({parameter[0]}[])[number]"
     # As the whole of an UPDATE's `column=value`, a subscript crashes Citus 13.2, and its cast is refused.
@@ -122,8 +127,13 @@ def compiled(statement: Statement[Any], schema: str | None) -> Compiled:
     binary = [casts[name] in _SENT_IN_BINARY for name in numbers]
     return Compiled(
         numbered.encode(),
-        tuple(numbers),
+        tuple(name.partition(FIELD)[0] for name in numbers),
         list(map(int, binary)),
         tuple(PyFormat.BINARY if each else PyFormat.TEXT for each in binary),
         tuple((index, PACKERS[casts[name]]) for index, name in enumerate(numbers) if casts[name] in PACKERS),
+        tuple(
+            (index, itemgetter(name.partition(FIELD)[2]))
+            for index, name in enumerate(numbers)
+            if FIELD in name
+        ),
     )

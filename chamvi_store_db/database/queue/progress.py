@@ -32,7 +32,7 @@ from chamvi_store_db.database.sql import (
     readable,
     unindexed,
 )
-from chamvi_store_db.database.steps import FEW_STEPS, bind_steps, insert_steps
+from chamvi_store_db.database.steps import insert_steps
 from chamvi_store_db.records.runs import Progress
 from chamvi_store_db.repositories.queue import transitions
 from chamvi_store_db.repositories.queue.backend import ProgressWrite
@@ -47,7 +47,7 @@ class _Progress(Struct, frozen=True):
     renews: bool
     needs_room: bool
     has_usage: bool
-    steps: int
+    steps: bool
     has_keys: bool
     checkpoint: SaveShape | None
     advances: bool
@@ -61,23 +61,22 @@ def record(executor: Executor, write: ProgressWrite, delta: Delta | None) -> Pro
         "now": write.now,
         "claim_expires_at": write.expires_at,
         "usage": write.usage,
+        "steps": write.steps,
     }
     checkpoint, advances = None, False
     if write.checkpoint and delta:
         checkpoint = bind_checkpoint(write.checkpoint, delta, values)
         advances = delta.base is not None and delta.base.step_index < delta.hint.head.step_index
-    steps = bind_steps(write.steps, values)
     has_keys = any(step["key"] is not None for step in write.steps)
     renews, has_usage = write.expires_at is not None, write.usage is not None
-    shape = _Progress(renews, write.needs_room, has_usage, steps, has_keys, checkpoint, advances)
+    shape = _Progress(renews, write.needs_room, has_usage, bool(write.steps), has_keys, checkpoint, advances)
 
     def alone() -> Tuples:
         return executor.run(_record(shape, False), values)
 
-    if steps > FEW_STEPS:
-        rows = alone()
-    else:
-        rows = executor.run_grouped(_record(shape, True), Call(values, (write.run_id,)), alone)
+    call = Call(values, (write.run_id,))
+    call.size += write.size
+    rows = executor.run_grouped(_record(shape, True), call, alone)
     return Progress(bool(rows[0][0]), utc(rows[0][1])) if rows else None
 
 
@@ -110,7 +109,7 @@ def _record(shape: _Progress, many: bool) -> Any:
     advanced: Sql = runs.c.is_later
     if shape.has_keys:
         advances = (STEPS.c.key.is_not(None) & STEPS.c.error.is_(None)).label("advances")
-        steps = insert_steps(shape.steps, runs, True).returning(STEPS.c.run_id, advances).cte("steps")
+        steps = insert_steps(runs, True).returning(STEPS.c.run_id, advances).cte("steps")
         stored = select(steps.c.run_id)
         facts = (
             or_(advanced, runs.c.id.in_(stored.where(steps.c.advances))).label("advanced"),
@@ -121,7 +120,7 @@ def _record(shape: _Progress, many: bool) -> Any:
         if "usage" in values:  # a repeat that arrives late must not take the total back
             values["usage"] = case((runs.c.is_news, values["usage"]), else_=RUNS.c.usage)
     elif shape.steps:
-        writes.append(insert_steps(shape.steps, runs, False).cte("steps"))
+        writes.append(insert_steps(runs, False).cte("steps"))
     for name, value in ADVANCED.items() if replaces or shape.has_keys else ():
         values.setdefault(name, case((advanced, constant(value)), else_=RUNS.c[name]))
     statement = update(RUNS).where(row_of(RUNS, runs)).values(values)

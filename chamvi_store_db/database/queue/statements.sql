@@ -187,13 +187,16 @@ WITH run AS
 steps AS
   (INSERT INTO chamvi_steps (run_id, step_index, kind, name, input, output, error, started_at, finished_at,
       usage, key)
-  SELECT run.id, step.step_index, step.kind, step.name, step.input, step.output, step.error, step.started_at,
-      step.finished_at, step.usage, step.key
-  FROM run
-  JOIN LATERAL
-    (SELECT $4::INTEGER AS step_index, $5::TEXT AS kind, $6::TEXT AS name, $7::JSON AS input, $8::JSON AS
-        output, $9::JSON AS error, $10::timestamptz AS started_at, $11::timestamptz AS finished_at, $12::JSON
-        AS usage, $13::TEXT AS key) AS step ON true
+  SELECT step.run_id, step.step_index, step.kind, step.name, step.input, step.output, step.error,
+      step.started_at, step.finished_at, step.usage, step.key
+  FROM
+    (SELECT unnest($4::TEXT[]) AS run_id, unnest($5::INTEGER[]) AS step_index, unnest($6::TEXT[]) AS kind,
+        unnest($7::TEXT[]) AS name, unnest($8::JSON[]) AS input, unnest($9::JSON[]) AS output,
+        unnest($10::JSON[]) AS error, unnest($11::timestamptz[]) AS started_at, unnest($12::timestamptz[]) AS
+        finished_at, unnest($13::JSON[]) AS usage, unnest($14::TEXT[]) AS key) AS step
+  WHERE (step.run_id IN
+      (SELECT run.id
+      FROM run)) IS true
   ON CONFLICT DO NOTHING
   RETURNING chamvi_steps.run_id, chamvi_steps.key IS NOT NULL AND chamvi_steps.error IS NULL AS advances),
 outcome AS MATERIALIZED
@@ -206,13 +209,13 @@ outcome AS MATERIALIZED
   FROM run)
 UPDATE chamvi_runs
 SET error=CASE WHEN outcome.advanced THEN NULL ELSE chamvi_runs.error END, waiting=CASE WHEN outcome.advanced
-    THEN NULL ELSE chamvi_runs.waiting END, claim_expires_at=$14::timestamptz, updated_at=$2::timestamptz,
+    THEN NULL ELSE chamvi_runs.waiting END, claim_expires_at=$15::timestamptz, updated_at=$2::timestamptz,
     answer=CASE WHEN outcome.advanced THEN NULL ELSE chamvi_runs.answer END, attempts=CASE WHEN
     outcome.advanced THEN 0 ELSE chamvi_runs.attempts END, approval_id=CASE WHEN outcome.advanced THEN NULL
     ELSE chamvi_runs.approval_id END, wait_artifact_ids=CASE WHEN outcome.advanced THEN NULL ELSE
     chamvi_runs.wait_artifact_ids END, option_digests=CASE WHEN outcome.advanced THEN NULL ELSE
     chamvi_runs.option_digests END, claim_floor=CASE WHEN (chamvi_runs.claim_floor - $2::timestamptz >=
-    $14::timestamptz - chamvi_runs.claim_floor) THEN chamvi_runs.claim_floor ELSE $14::timestamptz END,
+    $15::timestamptz - chamvi_runs.claim_floor) THEN chamvi_runs.claim_floor ELSE $15::timestamptz END,
     claim_lapsed=false
 FROM outcome
 WHERE chamvi_runs.id = $3::TEXT AND outcome.id IS NOT NULL
@@ -289,15 +292,18 @@ added AS
 steps AS
   (INSERT INTO chamvi_steps (run_id, step_index, kind, name, input, output, error, started_at, finished_at,
       usage, key)
-  SELECT saved.id, step.step_index, step.kind, step.name, step.input, step.output, step.error,
+  SELECT step.run_id, step.step_index, step.kind, step.name, step.input, step.output, step.error,
       step.started_at, step.finished_at, step.usage, step.key
-  FROM saved
-  JOIN LATERAL
-    (SELECT $16::INTEGER AS step_index, $17::TEXT AS kind, $18::TEXT AS name, $19::JSON AS input, $20::JSON AS
-        output, $21::JSON AS error, $22::timestamptz AS started_at, $23::timestamptz AS finished_at, $24::JSON
-        AS usage, $25::TEXT AS key) AS step ON true)
+  FROM
+    (SELECT unnest($16::TEXT[]) AS run_id, unnest($17::INTEGER[]) AS step_index, unnest($18::TEXT[]) AS kind,
+        unnest($19::TEXT[]) AS name, unnest($20::JSON[]) AS input, unnest($21::JSON[]) AS output,
+        unnest($22::JSON[]) AS error, unnest($23::timestamptz[]) AS started_at, unnest($24::timestamptz[]) AS
+        finished_at, unnest($25::JSON[]) AS usage, unnest($26::TEXT[]) AS key) AS step
+  WHERE (step.run_id IN
+      (SELECT saved.id
+      FROM saved)) IS true)
 UPDATE chamvi_runs
-SET error=NULL, waiting=NULL, updated_at=$26::timestamptz, answer=NULL, attempts=0, approval_id=NULL,
+SET error=NULL, waiting=NULL, updated_at=$27::timestamptz, answer=NULL, attempts=0, approval_id=NULL,
     wait_artifact_ids=NULL, option_digests=NULL
 FROM saved
 WHERE chamvi_runs.id = $2::TEXT AND saved.id IS NOT NULL

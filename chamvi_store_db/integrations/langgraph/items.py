@@ -7,11 +7,11 @@ from typing import Any
 from chamvi_store_db import limits
 from chamvi_store_db.integrations.langgraph.layout import Link
 from chamvi_store_db.transcripts.remembered import (
-    _MOST_OBJECTS,
+    MOST_OBJECTS,
     Reader,
     Remembered,
-    _state_of,
-    _UntrackableError,
+    UntrackableError,
+    state_of,
 )
 from chamvi_store_db.values.pydantic_fields import SCALARS, is_model_class
 
@@ -42,7 +42,7 @@ class Items(Remembered):
                 level = []
                 for kind in kinds.keys() - SCALARS:
                     level += self._hold_all(kind, kinds[kind], levels)
-        except (_UntrackableError, RecursionError, AttributeError):
+        except (UntrackableError, RecursionError, AttributeError):
             return False
         return not level
 
@@ -55,14 +55,14 @@ class Items(Remembered):
             self._lengths += (lengths := list(map(len, values)))
             readers = [iter, dict.values] if kind is dict else [iter]
             self.objects += len(readers) * sum(lengths)
-        elif is_model_class(kind) and (state := _state_of(kind)):
+        elif is_model_class(kind) and (state := state_of(kind)):
             readers = [state.read]
             self.objects += len(state.names) * len(values)
         else:
             self._copies(values, levels)
             return []
-        if self.objects > _MOST_OBJECTS:
-            raise _UntrackableError
+        if self.objects > MOST_OBJECTS:
+            raise UntrackableError
         inside: list[Any] = []
         for reader in readers:
             containers, held = self._groups.setdefault(reader, ([], []))

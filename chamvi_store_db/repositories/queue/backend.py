@@ -56,6 +56,8 @@ class ProgressWrite(Struct):
     """The new end of the lease, if it is renewed."""
     usage: str | None
     steps: list[StepRow]
+    size: int
+    """The bytes of the steps' values."""
     checkpoint: CheckpointRow | None
     needs_room: bool
     """Refuse it if the claim has run out and the run's agent has a limit."""

@@ -40,7 +40,7 @@ def progress_write(
     head = None if checkpoint is None else checkpoint_row(checkpoint)
     if head and head["run_id"] != id:
         raise invalid("checkpoint", "must belong to the run")
-    return ProgressWrite(id, owner, now, expires_at, used, rows, head, needs_room=renew is not None)
+    return ProgressWrite(id, owner, now, expires_at, used, rows, size, head, needs_room=renew is not None)
 
 
 def _inside(path: str, error: ValidationError) -> ValidationError:
