@@ -81,7 +81,8 @@ def detach(work: Callable[[], object]) -> None:
         runner.parent = getcurrent().parent
         following = _follow(runner, _next_turn(wanted))
         following.send(None)  # so that even a task that is cancelled before its start tells the runner
-        _detached.add(task := asyncio.create_task(following, context=context))
+        # Not by the loop's task factory, which may wrap a coroutine or start it on this greenlet.
+        _detached.add(task := asyncio.Task(following, context=context))
         task.add_done_callback(_detached.discard)
 
 

@@ -232,6 +232,26 @@ async def test_a_batch_is_bounded_in_calls_and_in_bytes(url, admin, proxy):
 
 
 @on_loop
+async def test_many_steps_count_towards_a_calls_size(url, admin, proxy):
+    async with opened(url, 2) as (store, _, runs):
+        steps = {run.id: [make_step(run.id, name="n" * 255)] * 300 for run in runs}
+        await together(store.queue.record_progress(run, steps=steps[run.id]) for run in runs)
+        assert commits(admin) == 2
+
+
+@on_loop
+async def test_batches_work_on_a_loop_whose_task_factory_wraps_coroutines(url, admin, proxy):
+    async def traced(work):
+        return await work
+
+    async with opened(url) as (store, _, runs):
+        asyncio.get_running_loop().set_task_factory(lambda loop, work: asyncio.Task(traced(work), loop=loop))
+        async with asyncio.timeout(20):
+            assert kinds(await together(turn(store, run) for run in runs)) == [Progress] * COUNT
+        assert commits(admin) == 1
+
+
+@on_loop
 async def test_only_the_call_that_is_fenced_or_invalid_fails(url, admin, proxy):
     async with opened(url) as (store, _, (fenced, invalid, *others)):
         stale = replace(fenced, claim=Claim("another", fenced.claim.expires_at))

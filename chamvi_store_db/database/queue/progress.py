@@ -1,6 +1,6 @@
 """The statements of `record_progress` and `renew`."""
 
-from typing import Any
+from typing import Any, Final
 
 from msgspec import Struct
 from sqlalchemy import case, false, func, or_, select, true, update
@@ -40,6 +40,9 @@ from chamvi_store_db.repositories.queue.transitions import ADVANCED
 from chamvi_store_db.rows.times import utc
 from chamvi_store_db.transcripts.deltas import Delta
 
+_STEP_BYTES: Final = 750
+"""What a step with the longest name, key and run id takes beside its values."""
+
 
 class _Progress(Struct, frozen=True):
     """A write without its values."""
@@ -75,7 +78,7 @@ def record(executor: Executor, write: ProgressWrite, delta: Delta | None) -> Pro
         return executor.run(_record(shape, False), values)
 
     call = Call(values, (write.run_id,))
-    call.size += write.size
+    call.size += write.size + _STEP_BYTES * len(write.steps)
     rows = executor.run_grouped(_record(shape, True), call, alone)
     return Progress(bool(rows[0][0]), utc(rows[0][1])) if rows else None
 

@@ -44,6 +44,7 @@ from chamvi_store_db.database.sql import (
     found,
     looked_up,
     param,
+    unindexed,
     upsert,
 )
 from chamvi_store_db.database.streams.rows import Entries, Form, Rows
@@ -82,7 +83,7 @@ def _run(skip_locked: bool = False) -> Select[Any]:
 
 
 def _claim_holds(run: FromClause) -> Sql:
-    holds = run.c.status == "running", run.c.claim_owner == param(RUNS.c.claim_owner)
+    holds = unindexed(run.c.status == "running"), run.c.claim_owner == param(RUNS.c.claim_owner)
     return select(true()).select_from(run).where(*holds).correlate(None).exists()
 
 
