@@ -141,7 +141,8 @@ class Waiters(Generic[W]):
                 self._servers[here] = thread
                 thread.start()
             elif server is None:
-                task = self._servers[here] = asyncio.ensure_future(bridged(self._serve))
+                # An eager task factory would start it here, under the lock.
+                task = self._servers[here] = asyncio.Task(bridged(self._serve))
                 task.add_done_callback(lambda _: self._servers.get(here) is task and self._servers.pop(here))
 
 

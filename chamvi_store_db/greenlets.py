@@ -57,8 +57,10 @@ async def _follow(runner: _Runner, wanted: Any) -> Any:
         try:
             value = await wanted
         except BaseException as error:
+            runner.parent = getcurrent()
             wanted = runner.throw(type(error), error, error.__traceback__)
         else:
+            runner.parent = getcurrent()  # it may have begun on another runner, as an eager task does
             wanted = runner.switch(value)
     if len(idle := _idle.runners) < _MOST_IDLE:
         runner.gr_context = None
@@ -78,10 +80,9 @@ def detach(work: Callable[[], object]) -> None:
     runner = _runner(context)
     wanted = runner.switch(work, (), {})
     if type(wanted) is not list:
-        runner.parent = getcurrent().parent
         following = _follow(runner, _next_turn(wanted))
         following.send(None)  # so that even a task that is cancelled before its start tells the runner
-        # Not by the loop's task factory, which may wrap a coroutine or start it on this greenlet.
+        # Not by the loop's task factory, which may wrap it, and a coroutine that has begun cannot be awaited.
         _detached.add(task := asyncio.Task(following, context=context))
         task.add_done_callback(_detached.discard)
 

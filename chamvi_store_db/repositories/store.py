@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, fields
 from datetime import datetime
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Final, Self
 
 from chamvi_store_db.clock import Clock
 from chamvi_store_db.protocols import Store
@@ -35,6 +35,9 @@ class StoreFields(Store):
     streams: Streams
     _expiring: tuple[Idempotency, Locks] = field(repr=False)
     """The backend's own, even if `dataclasses.replace` puts others in the public fields."""
+
+
+_PARTS: Final = frozenset(each.name for each in fields(StoreFields))
 
 
 class BuiltInStore(StoreFields, ABC):
@@ -73,6 +76,7 @@ class BuiltInStore(StoreFields, ABC):
             return type(part)(backend) if isinstance(part, kind) else part  # type: ignore[call-arg]
 
         view = object.__new__(type(self))
+        vars(view).update({name: value for name, value in vars(self).items() if name not in _PARTS})
         vars(view).update(changes, _move=move)
         return view
 
@@ -88,5 +92,5 @@ def _made_on_first_use(name: str) -> cached_property[Any]:
     return part
 
 
-for _field in fields(StoreFields):
-    setattr(BuiltInStore, _field.name, _made_on_first_use(_field.name))
+for _name in _PARTS:
+    setattr(BuiltInStore, _name, _made_on_first_use(_name))

@@ -71,7 +71,7 @@ class _Submitted(msgspec.Struct, rename="camel", omit_defaults=True, kw_only=Tru
 def encode_submitted(payload: object, field: str, parent: TriggerParent | None, **checked: Any) -> bytes:
     """A quicker `encode_trigger`, for a trigger whose other fields are checked already."""
     text = msgspec.Raw(values.encode_bytes(payload, field))
-    origin = None if parent is None else _write(TriggerParent, parent, "parent")
+    origin = None if parent is None else _write(TriggerParent, parent, "trigger.parent")
     return values.dump(_Submitted(trigger="submit", channel="queue", parent=origin, payload=text, **checked))
 
 

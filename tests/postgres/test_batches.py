@@ -251,6 +251,23 @@ async def test_batches_work_on_a_loop_whose_task_factory_wraps_coroutines(url, a
         assert commits(admin) == 1
 
 
+@pytest.mark.parametrize("starts_late", [False, True])
+def test_a_batch_that_fails_to_start_is_sent_one_by_one(database_url, admin, monkeypatch, starts_late):
+    def fail(serve):
+        if starts_late:
+            asyncio.get_running_loop().call_soon(serve)
+        raise RuntimeError("can't start new thread")
+
+    async def play():
+        async with opened(database_url) as (store, _, runs), asyncio.timeout(20):
+            monkeypatch.setattr(batches, "run_detached", fail)
+            results = await together(turn(store, run) for run in runs)
+            assert kinds(results) == [RuntimeError, *[Progress] * (COUNT - 1)]
+            assert stepped(admin) == {run.id: 2 for run in runs[1:]}
+
+    asyncio.run(play())
+
+
 @on_loop
 async def test_only_the_call_that_is_fenced_or_invalid_fails(url, admin, proxy):
     async with opened(url) as (store, _, (fenced, invalid, *others)):

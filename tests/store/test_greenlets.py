@@ -97,3 +97,22 @@ def test_detached_work_starts_at_once_and_always_hears_of_its_end(is_cancelled):
 
     asyncio.run(play())
     assert events == ["started", "cancelled" if is_cancelled else "resumed"]
+
+
+def test_a_call_that_begins_on_another_runner_goes_on_without_it():
+    """That is how an eager task begins, if a bridged call makes one."""
+
+    def inner():
+        for _ in range(2):
+            await_only(asyncio.sleep(0))
+        return "done"
+
+    def outer():
+        call = bridged(inner)
+        call.send(None)
+        return call
+
+    async def play():
+        assert await asyncio.Task(await bridged(outer)) == "done"
+
+    asyncio.run(play())

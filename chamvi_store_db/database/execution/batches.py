@@ -69,7 +69,10 @@ class _Batch:
         self.subjects: set[Hashable] = set()
         self.size = 0
         self.lane: float | None = None
-        """When it was sent."""
+        """When it was closed."""
+        self.sender: Call | None = None
+        self.duty = threading.Lock()
+        """Whoever gets this ends the batch: its sending, or else a sender that is interrupted before that."""
 
 
 class _Line:
@@ -95,10 +98,10 @@ class _Line:
             batch.size += call.size
             count = len(batch.calls)
             if count == MOST_CALLS or batch.size >= _MOST_BYTES:
-                return batch, self._close(batch)
+                return batch, self._close(batch, call)
             if count > 1 and self._has_share(count):
                 if _WORTH_HASTE <= count < len(self.callers) <= 2 * count:
-                    return batch, self._close(batch)
+                    return batch, self._close(batch, call)
                 batch.calls[0].set()
             return batch, False
 
@@ -115,7 +118,7 @@ class _Line:
 
     def take(self, batch: _Batch) -> bool:
         with self.lock:
-            return self.gathering is batch and self._close(batch)
+            return self.gathering is batch and self._close(batch, batch.calls[0])
 
     def end(self, batch: _Batch) -> None:
         assert batch.lane is not None
@@ -132,9 +135,9 @@ class _Line:
         """Whether that is about half of the callers. Up to three callers never wait for one another."""
         return len(self.lanes) < _LANES and 2 * count + 2 >= len(self.callers)
 
-    def _close(self, batch: _Batch) -> bool:
+    def _close(self, batch: _Batch, sender: Call) -> bool:
         self.gathering = None
-        batch.lane = monotonic()
+        batch.sender, batch.lane = sender, monotonic()
         self.lanes.append(batch.lane)
         return True
 
@@ -155,6 +158,7 @@ class Batches:
             if sends or (batch.calls[0] is call and line.gather(batch)):
                 if len(batch.calls) < _LEAST_CALLS:
                     try:
+                        batch.duty.acquire()
                         return alone()
                     finally:
                         line.end(batch)
@@ -177,6 +181,8 @@ class Batches:
         label = listeners.label() if internals.is_observed(self._terms.engine) else ""
 
         def serve() -> None:
+            if not batch.duty.acquire(blocking=False):
+                return
             try:
                 listeners.labelled(label, lambda: send(batch.calls))
             except BaseException as error:
@@ -190,7 +196,9 @@ class Batches:
 
     def _withdraw(self, call: Call, line: _Line, batch: _Batch) -> None:
         call.is_withdrawn = True
-        if batch.calls[0] is call and line.take(batch):  # the others go alone
+        if batch.calls[0] is call:
+            line.take(batch)
+        if batch.sender is call and batch.duty.acquire(blocking=False):  # the others go alone
             line.end(batch)
         elif call.is_sent and not call.is_over:  # so that it does not land after the caller's next call
             grace = self._terms.patience.for_interruption

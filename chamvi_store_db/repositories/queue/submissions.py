@@ -83,7 +83,9 @@ def child_of(parent: object) -> TriggerParent:
     run = limits.instance(parent, Run, "parent")
     depth = run.trigger.parent.depth if run.trigger.parent else 0
     id = limits.identifier(run.id, "parent.id", limits.ID)
-    return TriggerParent(kind="child", run_id=id, agent=run.agent, depth=depth + 1)
+    return TriggerParent(
+        kind="child", run_id=id, agent=limits.text(run.agent, "trigger.parent.agent"), depth=depth + 1
+    )
 
 
 def start_time(now: datetime, delay: object, at: object) -> datetime | None:
