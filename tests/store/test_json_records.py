@@ -1,16 +1,16 @@
 """The quick ways to write and build records give just what the plain ones would."""
 
 import pickle
-from dataclasses import FrozenInstanceError, astuple
+from dataclasses import FrozenInstanceError, astuple, replace
 from datetime import UTC, datetime
 from enum import IntEnum
 
 import pytest
 
-from chamvi_store_db import Step, Taint, Usage, ValidationError
+from chamvi_store_db import Step, Taint, TriggerParent, Usage, ValidationError
 from chamvi_store_db.rows import json_records
 from chamvi_store_db.rows.building import builder
-from chamvi_store_db.testing.contract.samples import make_step
+from chamvi_store_db.testing.contract.samples import make_step, make_trigger
 
 Count = IntEnum("Count", {"THREE": 3})
 
@@ -48,3 +48,13 @@ def test_a_time_is_stored_as_iso_text_ending_in_z(year, microsecond):
     stored = json_records.encode(taint, Taint, "taint")
     assert stored == f'{{"at":"{taint.at.replace(tzinfo=None).isoformat()}Z","source":"web"}}'
     assert json_records.decode(stored, Taint) == taint
+
+
+def test_a_submitted_trigger_has_the_stored_text_of_any_other():
+    plain = make_trigger(trigger="submit", channel="queue", payload={"é": [1]})
+    parent = TriggerParent(kind="child", run_id="p", agent="a", depth=1)
+    texts = dict.fromkeys(("idempotency_key", "concurrency_key", "address", "traceparent"), 'é"')
+    for trigger in plain, replace(plain, parent=parent, **texts):
+        checked = {name: getattr(trigger, name) for name in ("id", "agent", "received_at", *texts)}
+        quick = json_records.encode_submitted(trigger.payload, "payload", trigger.parent, **checked)
+        assert quick.decode() == json_records.encode_trigger(trigger, "trigger")

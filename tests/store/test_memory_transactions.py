@@ -3,6 +3,7 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from dataclasses import dataclass
 
 import pytest
 
@@ -44,3 +45,14 @@ def test_the_store_inside_its_own_transaction_and_a_view_after_it_are_refused():
     with pytest.raises(ValidationError, match="is over"):
         view.state.set("a", "k", 1)
     assert store.state.find("a") == []
+
+
+def test_a_view_keeps_the_fields_of_a_stores_subclass():
+    store = create_memory_store()
+
+    @dataclass(frozen=True, kw_only=True)
+    class Tenants(type(store)):
+        tenant: str = "default"
+
+    with Tenants(**vars(store), tenant="acme").transaction() as view, view.transaction() as inner:
+        assert (view.tenant, inner.tenant) == ("acme", "acme")
