@@ -115,3 +115,14 @@ def test_status_gives_the_sizes_on_the_node(coordinator, tenant):
     store = db.create_database_store(coordinator, schema=tenant)
     store.effects.save("large", secrets.token_hex(500_000))
     assert read_status(coordinator, tenant).table_bytes["chamvi_effects"] > 500_000
+
+
+def test_a_change_that_can_match_no_run_is_refused_each_time(coordinator, tenant):
+    """Citus sends such a statement to each node in turn, and fails on some."""
+    store = db.create_database_store(coordinator, schema=tenant)
+    id = store.queue.submit("agent").run_id
+    for _ in range(12):
+        with pytest.raises(db.RunNotFoundError):
+            store.runs.update("\0", attempts=1)
+        with pytest.raises(db.InvalidRunStateError):
+            store.runs.update(id, expect_owner="\0", attempts=1)

@@ -130,6 +130,8 @@ class DatabaseRunTable(RunTable):
         return bool(self._executor.run(updates.change_claim(updates.bind(change, params)), params))
 
     def try_change(self, id: str | None, change: Change, ties: Ties) -> RunRow | None:
+        if id is None or any(value is None and operator == "is" for _, operator, value in change.guard):
+            return None  # it can match no row, and Citus may fail a write of which it can tell that
         params: dict[str, object] = {"id": id}
         lines: key_lines.Source = "the run's"
         if not change.moves:
